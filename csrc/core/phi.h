@@ -1,0 +1,108 @@
+// Phi: from a row's statistics to its loss, Phi(u, y) + (1 - cost) Phi(u, reject), and the loss's
+// derivative with respect to each statistic. reject_ops/reference.py is its check.
+#pragma once
+
+#include "core/statistics.h"
+
+namespace reject_ops {
+
+template <class Math>
+struct RowLoss {
+  using C = typename Math::Scalar;
+  using V = typename Math::Value;
+
+  struct Row {
+    V shift, exp_sum, extra, label, reject;
+    V mass;  // 1 - cost, the weight of the reject term
+  };
+
+  V loss, d_exp_sum, d_extra, d_label, d_reject;
+
+  static REJECT_INLINE RowLoss of(const Objective& objective, C q, const Row& row) {
+    if (objective.phi == Phi::kLeastSquares) return least_squares(row);
+    Softmax p(row);
+    if (objective.phi == Phi::kBrier) return brier(row, p);
+    if (objective.phi == Phi::kGeneralized && q > C(kSmallestQ)) return generalized(row, p, q);
+    RowLoss plain = of_log_probs(row, p, -p.log_label, -p.log_reject, Math::splat(1), row.mass);
+    return objective.smoothing > 0 ? smoothed(objective, row, p, plain) : plain;
+  }
+
+ private:
+  // Below this, GCE equals CE to the last bit and 1 / q is near overflow.
+  static constexpr double kSmallestQ = 1e-20;
+
+  // The softmax over all K + 1 entries. `others` is every class but the label.
+  struct Softmax {
+    V top, log_total;  // log p_k = u_k - top - log_total
+    V unit;            // p_k = unit * exp(u_k - shift)
+    V label, reject, others, log_label, log_reject;
+
+    REJECT_INLINE explicit Softmax(const Row& row) {
+      top = Math::max(row.shift, row.reject);
+      V factor = Math::exp(row.shift - top), e_others = row.exp_sum * factor;
+      V e_label = Math::exp(row.label - top), e_reject = Math::exp(row.reject - top);
+      V total = e_others + e_label + e_reject;
+      // total - 1, without cancellation where that would cost log p_label or log p_reject digits.
+      V excess = row.label == top    ? e_others + e_reject
+                 : row.reject == top ? e_others + e_label
+                                     : total - 1;
+      log_total = total > 0 ? Math::log1p(excess) : Math::splat(C(NAN));
+      V inverse = 1 / total;
+      unit = factor * inverse;
+      label = e_label * inverse, reject = e_reject * inverse, others = e_others * inverse;
+      log_label = row.label - top - log_total, log_reject = row.reject - top - log_total;
+    }
+  };
+
+  // A term of weight 0 is left out, even when it is infinite.
+  static REJECT_INLINE V weigh(V weight, V term) { return weight == 0 ? V{} : weight * term; }
+
+  // Any Phi of log p_j alone. `pull` is the weighted -dPhi / dlog p_j.
+  static REJECT_INLINE RowLoss of_log_probs(const Row& row, const Softmax& p, V phi_label,
+                                            V phi_reject, V pull_label, V pull_reject) {
+    return {phi_label + weigh(row.mass, phi_reject), (pull_label + pull_reject) * p.unit, V{},
+            pull_reject * p.label - pull_label * (p.others + p.reject),
+            pull_label * p.reject - pull_reject * (p.others + p.label)};
+  }
+
+  static REJECT_INLINE RowLoss generalized(const Row& row, const Softmax& p, C q) {
+    V label = p.log_label * q, reject = p.log_reject * q;
+    return of_log_probs(row, p, Math::expm1(label) * (-1 / q), Math::expm1(reject) * (-1 / q),
+                        Math::exp(label), row.mass * Math::exp(reject));
+  }
+
+  // Mixes in the mean of -log p_k over the K + 1 entries.
+  static REJECT_INLINE RowLoss smoothed(const Objective& objective, const Row& row,
+                                        const Softmax& p, const RowLoss& plain) {
+    C classes = C(objective.classes), share = 1 / (classes + 1), keep = C(1 - objective.smoothing);
+    V gaps = row.extra + (row.shift - p.top) * classes + (row.reject - p.top);
+    V weight = (row.mass + 1) * C(objective.smoothing);
+    return {weigh(Math::splat(keep), plain.loss) + weight * (p.log_total - gaps * share),
+            plain.d_exp_sum, -weight * share, plain.d_label * keep + weight * p.label,
+            plain.d_reject * keep + weight * (p.reject - share)};
+  }
+
+  // For one term j, with D = sum p^2 - p_j: dPhi/du_k = 2 p_k (p_k - D), dPhi/du_j = -2 p_j Phi.
+  static REJECT_INLINE RowLoss brier(const Row& row, const Softmax& p) {
+    V others = row.extra * p.unit * p.unit;
+    V but_label = others + p.reject * p.reject, but_reject = others + p.label * p.label;
+    V miss_label = p.others + p.reject, miss_reject = p.others + p.label;
+    V phi_label = but_label + miss_label * miss_label;
+    V phi_reject = but_reject + miss_reject * miss_reject;
+    V d_label = but_label - p.label * miss_label, d_reject = but_reject - p.reject * miss_reject;
+    return {phi_label + row.mass * phi_reject, -2 * p.unit * (d_label + row.mass * d_reject),
+            (row.mass + 1) * p.unit * p.unit,
+            2 * p.label * (row.mass * (p.label - d_reject) - phi_label),
+            2 * p.reject * (p.reject - d_label - row.mass * phi_reject)};
+  }
+
+  static REJECT_INLINE RowLoss least_squares(const Row& row) {
+    V y = row.label, r = row.reject;
+    V phi_label = row.extra + (y - 1) * (y - 1) + r * r;
+    V phi_reject = row.extra + y * y + (r - 1) * (r - 1);
+    return {phi_label + weigh(row.mass, phi_reject), V{}, row.mass + 1,
+            2 * (y - 1 + weigh(row.mass, y)), 2 * (r + weigh(row.mass, r - 1))};
+  }
+};
+
+}  // namespace reject_ops

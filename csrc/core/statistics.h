@@ -1,0 +1,116 @@
+// The arithmetic of reduce and expand, for one value or a vector of them.
+//
+// `Math` supplies the types Scalar and Value, splat, max, exp, expm1 and log1p. `max(a, b)` gives
+// `a` when `b` is NaN. exp and expm1 are only called with x <= 0, and log1p with x >= 0.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/problem.h"
+
+namespace reject_ops {
+
+// What is known about some of a row's classes. The label stays out of the sums, so that
+// 1 - p_label is a sum of small terms and not a difference of large ones.
+template <class Math, Moment moment>
+struct Statistics {
+  using C = typename Math::Scalar;
+  using V = typename Math::Value;
+
+  V shift;    // the maximum, label included
+  V exp_sum;  // of u - shift
+  V extra;    // see Moment
+  V count;    // classes seen; kept for Moment::kSum alone
+
+  // The shift starts finite, so that a run of -inf logits gives exp(-inf) and not exp(NaN).
+  static REJECT_INLINE Statistics empty() {
+    return {Math::splat(C(sizeof(C) == 4 ? -FLT_MAX : -DBL_MAX)), V{}, V{}, V{}};
+  }
+
+  REJECT_INLINE void raise_shift(V higher) {
+    if constexpr (moment != Moment::kSquares) {
+      V gap = shift - higher, factor = Math::exp(gap);
+      exp_sum *= factor;
+      if constexpr (moment == Moment::kExpSquared) extra *= factor * factor;
+      if constexpr (moment == Moment::kSum) extra += count > 0 ? count * gap : V{};
+    }
+    shift = higher;
+  }
+
+  // Takes in a logit no larger than the shift.
+  template <class Mask>
+  REJECT_INLINE void add(V logit, Mask is_label) {
+    if constexpr (moment == Moment::kSquares) {
+      extra = is_label ? extra : extra + logit * logit;
+    } else {
+      V gap = logit - shift, e = Math::exp(gap);
+      exp_sum = is_label ? exp_sum : exp_sum + e;
+      if constexpr (moment == Moment::kExpSquared) extra = is_label ? extra : extra + e * e;
+      if constexpr (moment == Moment::kSum) extra += gap, count += 1;
+    }
+  }
+
+  // Takes in the sums of statistics that have the same shift.
+  REJECT_INLINE void add_sums(const Statistics& other) {
+    exp_sum += other.exp_sum;
+    if constexpr (moment != Moment::kNone && moment != Moment::kArgmax) extra += other.extra;
+    if constexpr (moment == Moment::kSum) count += other.count;
+  }
+
+  REJECT_INLINE void merge(Statistics other) {
+    if constexpr (moment == Moment::kArgmax) {
+      V first = other.extra < extra ? other.extra : extra;
+      extra = other.shift == shift ? first : other.shift > shift ? other.extra : extra;
+    }
+    V higher = Math::max(shift, other.shift);
+    raise_shift(higher);
+    other.raise_shift(higher);
+    add_sums(other);
+  }
+};
+
+// The transpose of Statistics::add: a class's gradient from the derivatives of the sums.
+template <class Math, Moment moment>
+struct Expansion {
+  using V = typename Math::Value;
+
+  V shift, d_exp_sum, d_extra;
+
+  REJECT_INLINE V at(V logit) const {
+    if constexpr (moment == Moment::kSquares) return (d_extra + d_extra) * logit;
+    V e = Math::exp(logit - shift);
+    if constexpr (moment == Moment::kExpSquared) return (d_exp_sum + (d_extra + d_extra) * e) * e;
+    if constexpr (moment == Moment::kSum) return d_exp_sum * e + d_extra;
+    return d_exp_sum * e;
+  }
+
+  REJECT_INLINE V at_label(V d_label) const {
+    return moment == Moment::kSum ? d_label + d_extra : d_label;
+  }
+};
+
+// A Transform in the compute type.
+template <class Math>
+struct Squash {
+  using C = typename Math::Scalar;
+  using V = typename Math::Value;
+  struct Result {
+    V logit, slope;
+  };
+
+  C scale, softcap, rate;
+
+  REJECT_INLINE explicit Squash(const Transform& t)
+      : scale(C(t.scale)), softcap(C(t.softcap)), rate(t.softcap ? C(2 * t.scale / t.softcap) : 0) {}
+
+  REJECT_INLINE Result operator()(V stored) const {
+    if (softcap == 0) return {stored * scale, Math::splat(scale)};
+    V x = stored * rate, m = Math::expm1(x < 0 ? x : -x);
+    V tanh = (x < 0 ? m : -m) / (m + 2);
+    // A class masked with -inf stays masked.
+    return {stored == C(-INFINITY) ? stored : tanh * softcap, (1 - tanh * tanh) * scale};
+  }
+};
+
+}  // namespace reject_ops

@@ -1,0 +1,202 @@
+// Expand: one read of a tile's logits and one write of their gradient.
+//
+// Every column first gets the formula for an ordinary class. The label and the tail are then
+// overwritten with values computed whole, so that they are rounded once.
+#pragma once
+
+#include "core/statistics.h"
+#include "cpu/kernels.h"
+#include "cpu/loss.h"
+#include "cpu/memory.h"
+
+namespace reject_ops::cpu {
+namespace {
+
+template <class Stored, Moment moment>
+class Expander {
+  using C = Compute<Stored>;
+  using Math = Simd<C>;
+  using V = typename Math::Value;
+  using Formula = Expansion<Math, moment>;
+  using Io = Memory<Stored>;
+  static constexpr int kLanes = Math::kLanes;
+
+ public:
+  Expander(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table,
+           const Gradient& gradient)
+      : logits_(logits),
+        labels_(labels),
+        tile_(tile),
+        table_(table),
+        out_layout_(gradient.layout),
+        in_(static_cast<const Stored*>(logits.data) + logits.layout.offset(tile.first)),
+        in_end_(static_cast<const Stored*>(logits.data) + logits.extent),
+        out_(static_cast<Stored*>(gradient.data) + gradient.layout.offset(tile.first)) {
+    for (int64_t i = 0; i < tile.count; ++i) counted_[i] = C(int32_t(!labels.ignored(tile.first + i)));
+    C divisor = gradient.divisor.at<C>(0);
+    for (int64_t i = 0; i < tile.count; i += kLanes) {
+      V scale = load_rows<C>(gradient.upstream, tile.first + i, tile.count - i) / divisor;
+      Memory<C>::store(scale_ + i, scale);
+      Memory<C>::store(shift_ + i, field(kShift, i));
+      Memory<C>::store(d_exp_sum_ + i, field(kExpSum, i) * scale);
+      Memory<C>::store(d_extra_ + i, field(kExtra, i) * scale);
+    }
+  }
+
+  void run() {
+    if (logits_.transform.active()) {
+      fill([squash = Squash<Math>(logits_.transform)](const Formula& formula, V stored) {
+        auto [logit, slope] = squash(stored);
+        return formula.at(logit) * slope;
+      });
+    } else {
+      fill([](const Formula& formula, V logit) { return formula.at(logit); });
+    }
+    const uint64_t width = tile_.end - tile_.begin;
+    patch(kLabel, [labels = labels_, tile = tile_, width](int64_t i) {
+      int64_t column = labels.column(tile.first + i, tile.end);
+      return uint64_t(column - tile.begin) < width ? column : -1;
+    });
+    for (int64_t j = 0; tile_.end == logits_.classes && j < logits_.tail; ++j) {
+      patch(kTail + j, [column = logits_.classes + j](int64_t) { return column; });
+    }
+  }
+
+ private:
+  REJECT_INLINE V field(int64_t index, int64_t i) const {
+    return Memory<C>::load(table_.field<C>(index) + tile_.first + i, tile_.count - i);
+  }
+
+  REJECT_INLINE Formula formulas(int64_t i) const {
+    return {Memory<C>::load(shift_ + i), Memory<C>::load(d_exp_sum_ + i),
+            Memory<C>::load(d_extra_ + i)};
+  }
+
+  REJECT_INLINE Formula formula(int64_t i) const {
+    return {Math::splat(shift_[i]), Math::splat(d_exp_sum_[i]), Math::splat(d_extra_[i])};
+  }
+
+  REJECT_INLINE V if_counted(int64_t i, V v) const {
+    return Memory<C>::load(counted_ + i, tile_.count - i) > 0 ? v : V{};
+  }
+
+  template <class Derivative>
+  void fill(Derivative derivative) {
+    const Layout& in = logits_.layout;
+    if (lanes_are_rows(in)) return across_rows(derivative);
+    const int64_t width = tile_.end - tile_.begin;
+    const int64_t in_rows = in.stride[0], out_rows = out_layout_.stride[0];
+    const int64_t in_step = in.class_stride, out_step = out_layout_.class_stride;
+    const Stored* from = in_ + tile_.begin * in_step;
+    Stored* to = out_ + tile_.begin * out_step;
+    bool contiguous = in_step == 1 && out_step == 1;
+
+    int64_t i = 0;
+    if (contiguous && width <= kLanes && out_rows == width + logits_.tail) {
+      // A whole vector spills into the rows that follow, which are written later.
+      int64_t whole = tile_.count - ceil_div(kLanes, out_rows);
+      for (; i < whole && in_end_ - from >= i * in_rows + kLanes; ++i) {
+        V gradient = derivative(formula(i), Io::load(from + i * in_rows));
+        Io::store(to + i * out_rows, counted_[i] ? gradient : V{});
+      }
+    }
+    for (; i < tile_.count; ++i) {
+      const Stored* row = from + i * in_rows;
+      Stored* out = to + i * out_rows;
+      const Formula f = formula(i);
+      if (!counted_[i]) {
+        for (int64_t k = 0; k < width; k += kLanes) {
+          Io::store(out + k * out_step, V{}, width - k, out_step);
+        }
+      } else if (contiguous && width >= kLanes) {
+        contiguous_row(row, out, width, [&](V v) { return derivative(f, v); });
+      } else {
+        strided_row(row, in_step, out, out_step, width, [&](V v) { return derivative(f, v); });
+      }
+    }
+  }
+
+  // The first and last vectors overlap the others, which lets a long row's stores be aligned.
+  template <class Map>
+  static REJECT_INLINE void contiguous_row(const Stored* from, Stored* to, int64_t width, Map map) {
+    int64_t k = 0;
+    if (width > 8 * kLanes) {
+      Io::store(to, map(Io::load(from)));
+      k = kLanes - reinterpret_cast<uintptr_t>(to) / sizeof(Stored) % kLanes;
+    }
+    for (; k + kLanes < width; k += kLanes) {
+      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from + k) + 4096));
+      Io::store(to + k, map(Io::load(from + k)));
+    }
+    Io::store(to + width - kLanes, map(Io::load(from + width - kLanes)));
+  }
+
+  // Packs a block before it reads any back, since a vector load stalls on fresh scalar stores.
+  template <class Map>
+  static void strided_row(const Stored* from, int64_t in_step, Stored* to, int64_t out_step,
+                          int64_t width, Map map) {
+    constexpr int kBlock = 256;
+    Stored packed[kBlock];
+    for (int64_t k = 0; k < width; k += kBlock) {
+      int64_t count = smaller(width - k, kBlock);
+      for (int64_t j = 0; j < count; ++j) packed[j] = from[(k + j) * in_step];
+      for (int64_t j = 0; j < count; j += kLanes) {
+        Io::store(to + (k + j) * out_step, map(Io::load(packed + j, count - j)), count - j, out_step);
+      }
+    }
+  }
+
+  template <class Derivative>
+  void across_rows(Derivative derivative) {
+    const int64_t in_step = logits_.layout.class_stride, out_rows = out_layout_.stride[0];
+    const int64_t count = tile_.count;
+    for (int64_t k = tile_.begin; k < tile_.end; ++k) {
+      const Stored* from = in_ + k * in_step;
+      Stored* to = out_ + k * out_layout_.class_stride;
+      uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + 4 * in_step * sizeof(Stored);
+      for (int64_t i = 0; i < count; i += kLanes) {
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + i * sizeof(Stored)), 0, 2);
+        V gradient = derivative(formulas(i), Io::peek(from + i, count - i, 1, in_end_));
+        Io::store(to + i * out_rows, if_counted(i, gradient), count - i, out_rows);
+      }
+    }
+  }
+
+  // Writes one field of the table to `column(i)` of each row i, unless that is negative.
+  template <class Column>
+  REJECT_INLINE void patch(int64_t index, Column column) {
+    const Layout& in = logits_.layout;
+    const int64_t count = tile_.count;
+    Stored values[kTileRows];
+    bool transformed = logits_.transform.active();
+    for (int64_t i = 0; transformed && i < count; ++i) {
+      values[i] = column(i) < 0 ? Stored{} : in_[i * in.stride[0] + column(i) * in.class_stride];
+    }
+    for (int64_t i = 0; i < count; i += kLanes) {
+      V gradient = field(index, i) * Memory<C>::load(scale_ + i);
+      if (index == kLabel) gradient = formulas(i).at_label(gradient);
+      if (transformed) {
+        gradient *= Squash<Math>(logits_.transform)(Io::load(values + i, count - i)).slope;
+      }
+      Io::store(values + i, if_counted(i, gradient));
+    }
+    Stored* const out = out_;
+    const int64_t row_stride = out_layout_.stride[0], class_stride = out_layout_.class_stride;
+    for (int64_t i = 0; i < count; ++i) {
+      if (int64_t k = column(i); k >= 0) out[i * row_stride + k * class_stride] = values[i];
+    }
+  }
+
+  const Logits& logits_;
+  const Labels labels_;
+  const Tile tile_;
+  const Table table_;
+  const Layout& out_layout_;
+  const Stored *const in_, *const in_end_;
+  Stored* const out_;
+  alignas(kVectorBytes) C counted_[kTileRows], scale_[kTileRows];
+  alignas(kVectorBytes) C shift_[kTileRows], d_exp_sum_[kTileRows], d_extra_[kTileRows];
+};
+
+}  // namespace
+}  // namespace reject_ops::cpu

@@ -1,0 +1,28 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "core/bindings.h"
+#include "cpu/backend.h"
+
+namespace {
+
+// Faulting in a fresh gradient 4 KiB at a time costs several times the arithmetic.
+void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  std::uintptr_t start = address - address % sysconf(_SC_PAGESIZE);
+  madvise(reinterpret_cast<void*>(start), address + bytes - start, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  reject_ops::bindings::define<reject_ops::cpu::Backend>(module);
+  module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
+  module.def("advise_huge_pages", &advise_huge_pages);
+#ifdef _OPENMP
+  module.attr("threaded") = true;
+#else
+  module.attr("threaded") = false;
+#endif
+}

@@ -1,0 +1,176 @@
+"""Checks and normalises arguments, once, at the edge. Values inside tensors: see _ranges.py."""
+
+import numbers
+
+import torch
+from torch import Tensor
+
+from ._objective import PHIS, Objective, Phi, compute_dtype
+
+DEFAULT_Q = 0.7
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # as csrc/core/problem.h
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_UNSIGNED = (torch.uint16, torch.uint32)
+
+
+def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; it must be on the input's device, {device}")
+
+
+def check_floats(name: str, value: Tensor, device: torch.device | None = None) -> None:
+    check_tensor(name, value, device)
+    if value.dtype not in FLOATS:
+        raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {value.dtype}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+
+
+def class_dim(input: Tensor, dim: int) -> int:
+    """Checks the logits and returns `dim` counted from the front."""
+    check_floats("input", input)
+    rank = input.dim()
+    if rank == 1 and dim == 1:
+        return 0
+    if not -rank <= dim < rank:
+        raise ValueError(f"dim={dim} is not a dimension of input, shaped {tuple(input.shape)}")
+    return dim % rank
+
+
+def class_count(name: str, columns: int, tail: int) -> int:
+    if columns <= tail:
+        raise ValueError(
+            f"{name} has {columns} logits a row; it needs at least 1 class and {tail} to reject"
+        )
+    return columns - tail
+
+
+def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """`target` as contiguous int64."""
+    check_tensor("target", target, device)
+    if target.dtype is not torch.int64:
+        if target.dtype not in _INTEGERS + _UNSIGNED:
+            raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+        target = target.long()
+    if target.shape != shape:
+        if not shape and target.shape == (1,):
+            return target[0]
+        raise ValueError(
+            f"target is shaped {tuple(target.shape)}; it must be {shape}, the input's shape "
+            "without its class or feature dimension. For (B, T, C) logits pass dim=-1."
+        )
+    return target.contiguous()
+
+
+def row_logits(
+    name: str, value: Tensor | None, shape: tuple[int, ...], like: Tensor
+) -> Tensor | None:
+    """One logit a row, contiguous and in the compute type."""
+    if value is None:
+        return None
+    check_floats(name, value, like.device)
+    if value.shape != shape:
+        raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must be {shape}, one a row")
+    return value.to(compute_dtype(like.dtype)).contiguous()
+
+
+def fraction(name: str, value: float) -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real | torch.SymFloat):
+        raise TypeError(f"{name} must be a number in [0, 1], got {value!r}")
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return float(value)
+
+
+def scalar_tensor(value: float | Tensor, like: Tensor) -> Tensor:
+    """Written as a product, which torch.compile traces without fixing the value."""
+    if isinstance(value, Tensor):
+        return value
+    dtype = torch.float64 if like.device.type == "cpu" else compute_dtype(like.dtype)
+    return torch.ones((), dtype=dtype, device=like.device) * value
+
+
+def row_fractions(
+    name: str, value: float | Tensor, shape: tuple[int, ...], like: Tensor
+) -> float | Tensor:
+    """A float, a 0-dimensional tensor, or a contiguous tensor of `shape`."""
+    if type(value) is float or not isinstance(value, Tensor):
+        if torch.compiler.is_dynamo_compiling():
+            return scalar_tensor(value, like)
+        return fraction(name, value)
+    if value.is_complex():
+        raise TypeError(f"{name} must be real, got {value.dtype}")
+    if value.dim() == 0 and value.is_cpu and not like.is_cpu:
+        if not (value.requires_grad or torch.compiler.is_compiling()):
+            return fraction(name, value.item())
+        value = value.to(like.device)
+    check_tensor(name, value, like.device)
+    value = value.to(compute_dtype(like.dtype))
+    if value.dim() == 0:
+        return value
+    if value.dim() > len(shape) or any(
+        have != 1 and have != want for have, want in zip(value.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must broadcast to {shape}")
+    return value.expand(shape).contiguous()
+
+
+def check_backend(backend: str) -> None:
+    if backend not in ("auto", "fused", "reference"):
+        raise ValueError(f"backend must be 'auto', 'fused' or 'reference', got {backend!r}")
+
+
+def check_choices(
+    phi: Phi, q: float | Tensor | None, reduction: str, label_smoothing: float
+) -> None:
+    """The checks that need no input, which modules also run when they are built."""
+    if phi not in PHIS and phi != "mae" and not callable(phi):
+        raise ValueError(
+            "phi must be 'ce', 'gce', 'mae', 'squared', 'least_squares' or a callable, "
+            f"got {phi!r}"
+        )
+    if q is not None:
+        if phi != "gce":
+            raise ValueError(f"q applies only to phi='gce', got phi={phi!r}")
+        if isinstance(q, Tensor) and (q.dim() or q.requires_grad):
+            raise ValueError("q must be a float, or a 0-dimensional tensor that needs no gradient")
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if label_smoothing != 0 and fraction("label_smoothing", label_smoothing) and phi != "ce":
+        raise ValueError(f"label_smoothing applies only to phi='ce', got phi={phi!r}")
+
+
+def objective(
+    like: Tensor,
+    shape: tuple[int, ...],
+    classes: int,
+    cost: float | Tensor,
+    phi: Phi,
+    q: float | Tensor | None,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+) -> Objective:
+    """For rows of `shape`, with logits of the dtype and device of `like`."""
+    check_choices(phi, q, reduction, label_smoothing)
+    if q is not None:
+        q = row_fractions("q", q, (), like)
+    elif phi == "mae":
+        phi, q = "gce", 1.0
+    else:
+        q = DEFAULT_Q if phi == "gce" else 0.0
+    if weight is not None:
+        check_floats("weight", weight, like.device)
+        if weight.shape != (classes,):
+            raise ValueError(
+                f"weight is shaped {tuple(weight.shape)}; it must be ({classes},), one entry for "
+                "each class and none for the reject logit"
+            )
+        weight = weight.to(compute_dtype(like.dtype)).contiguous()
+    if type(ignore_index) is not int and not isinstance(ignore_index, numbers.Integral):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
+    cost = row_fractions("cost", cost, shape, like)
+    return Objective(phi, cost, q, weight, ignore_index, reduction, float(label_smoothing))

@@ -1,0 +1,62 @@
+"""Matrix products for the linear loss: the fastest that PyTorch ships, accumulated in float32."""
+
+import torch
+from torch import Tensor
+
+from ._torch_internals import onednn_linear
+
+# Smaller products finish before oneDNN has set up.
+_ONEDNN_MULTIPLIES = 1 << 24
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """`torch.mm` runs float32 through MKL, which on AMD processors has half oneDNN's speed."""
+    return (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and left.numel() * right.shape[1] >= _ONEDNN_MULTIPLIES
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+    )
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN copies a transposed left operand. Transposing the result instead may move less.
+    if not left.is_contiguous() and bias is None and right.shape[1] < left.shape[1]:
+        left, right = right.t().contiguous(), left.t()
+        return _onednn(left, right).t()
+    if not right.t().is_contiguous():
+        right = right.contiguous()
+    return onednn_linear(left, right.t(), bias)
+
+
+def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
+    """out = left @ right + bias. Without a bias, `out` may be float32 for half-precision input."""
+    if left.is_cpu and left.dtype == torch.float16:
+        # Few processors multiply float16, and its products would overflow or underflow.
+        left, right, bias = left.float(), right.float(), None if bias is None else bias.float()
+    if _suits_onednn(left, right):
+        out.copy_(_onednn(left, right, None if bias is None else bias.contiguous()))
+    elif out.dtype != left.dtype:
+        if left.is_cuda:
+            torch.mm(left, right, out_dtype=out.dtype, out=out)
+        else:
+            out.copy_(left @ right if bias is None else torch.addmm(bias, left, right))
+    elif bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(bias, left, right, out=out)
+
+
+def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """out += left @ right, where `out` has the compute type."""
+    if left.is_cpu and left.dtype == torch.float16:
+        left, right = left.float(), right.float()
+    if _suits_onednn(left, right):
+        out.add_(_onednn(left, right))
+    elif out.dtype == left.dtype:
+        out.addmm_(left, right)
+    elif left.is_cuda:
+        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
+    else:
+        out.add_(left @ right)

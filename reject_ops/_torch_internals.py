@@ -1,0 +1,46 @@
+"""Every private PyTorch name that the package uses. tests/test_torch_internals.py pins each."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+assert_async = torch._assert_async
+dispatch_modes = torch._C._len_torch_dispatch_stack
+has_storage = torch._C._has_storage
+
+
+def is_transformed() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def graph_is_retained() -> bool:
+    """Whether the running backward pass may be repeated."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def constant_when_compiled(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether hooks were registered on this module itself."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """left @ right.T + bias through oneDNN, which `torch.mm` does not use for float32."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")

@@ -1,0 +1,139 @@
+"""From logits or probabilities to answers and refusals."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _arguments, _backends, _fused, _ranges, _sharding
+from ._objective import EXP_SUM, EXTRA, SHIFT, TAIL, Columns, compute_dtype
+
+_MOST_INDEXED = 1 << 24  # the kernels hold the best class's index in a float
+_FEWEST_FUSED = 1 << 13  # logits; below this `torch.max` is done before the kernel has started
+
+
+class Decision(NamedTuple):
+    """One entry a row. A tie rejects, and so does a NaN margin."""
+
+    label: Tensor  # the best class, even where the row is rejected
+    rejected: Tensor
+    margin: Tensor  # the reject logit minus the best class logit
+
+    def shifted(self, offset: float) -> "Decision":
+        """The decisions with `offset` added to the margin."""
+        return decide(self.label, self.margin + offset)
+
+
+class Deferral(NamedTuple):
+    decision: Decision  # `rejected` says where the model defers
+    expert: Tensor  # the best expert, even where the model answers
+
+
+def decide(label: Tensor, margin: Tensor) -> Decision:
+    return Decision(label, ~(margin < 0), margin)
+
+
+def decision_from_table(
+    table: Tensor, reject_logit: Tensor | None, classes: int, anchored: bool = False
+) -> Decision:
+    if classes > _MOST_INDEXED and table.dtype != torch.float64:
+        raise ValueError(f"decisions on over 2^24 classes need float64 here, got {classes} classes")
+    fields = table.unbind()
+    reject = table[TAIL:].amax(0) if reject_logit is None else reject_logit
+    if anchored:
+        margin = reject + fields[EXP_SUM].log()
+    else:  # the maximum passes over NaN, which the sum does not
+        broken = fields[EXP_SUM].isnan() & (fields[SHIFT] != torch.inf)
+        margin = (reject - fields[SHIFT]).masked_fill(broken, torch.nan)
+    return decide(fields[EXTRA].long(), margin)
+
+
+def _predict(input: Tensor, reject_logit: Tensor | None, dim: int, tail: int) -> Decision:
+    classes = _arguments.class_count("input", input.shape[dim], tail)
+    columns = Columns(dim, tail, "argmax", -1)
+    if reject_logit is not None:
+        (whole,) = _sharding.whole(reject_logit.detach())
+        reject_logit = _arguments.row_logits("reject_logit", whole, columns.row_shape(input), input)
+    input = input.detach()
+    if _sharding.is_distributed(input):
+        table = _sharding.statistics(input, None, columns, "auto")
+        return decision_from_table(table, reject_logit, classes)
+    if classes <= _MOST_INDEXED and (torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED):
+        route = _backends.choose("auto", input)
+        if route != _backends.REFERENCE:
+            table = _fused.statistics(route, input, None, columns)
+            return decision_from_table(table, reject_logit, classes)
+    best, label = input.narrow(dim, 0, classes).max(dim)
+    if reject_logit is None:
+        rest = input.select(dim, -1) if tail == 1 else input.narrow(dim, classes, tail).amax(dim)
+        reject_logit = rest.to(compute_dtype(input.dtype))
+    return decide(label, reject_logit - best)
+
+
+def predict(input: Tensor, *, reject_logit: Tensor | None = None, dim: int = 1) -> Decision:
+    """Rejects where the reject logit is largest. Arguments are as in `reject_loss`."""
+    if reject_logit is not None:
+        _arguments.check_tensor("reject_logit", reject_logit)
+    return _predict(input, reject_logit, _arguments.class_dim(input, dim), int(reject_logit is None))
+
+
+def predict_deferral(input: Tensor, experts: int = 1, *, dim: int = 1) -> Deferral:
+    """The decisions that match `defer_loss`: defers where an expert's logit is largest."""
+    if experts < 1:
+        raise ValueError(f"experts must be 1 or more, got {experts}")
+    if _sharding.is_distributed(input):
+        raise TypeError("predict_deferral needs a plain tensor, got a DTensor")
+    dim = _arguments.class_dim(input, dim)
+    decision = _predict(input, None, dim, experts)
+    return Deferral(decision, input.narrow(dim, -experts, experts).argmax(dim))
+
+
+def log_mass(cost: float | Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """log(1 - cost) for rows of `shape`, in the compute type of `like`."""
+    cost = _arguments.row_fractions("cost", cost, shape, like)
+    dtype = compute_dtype(like.dtype)
+    if not isinstance(cost, Tensor):
+        return like.new_full((), 1 - cost, dtype=dtype).log()
+    return (1 - cost + _ranges.require(cost, "cost", 1)).to(dtype).log()
+
+
+def chow(probs: Tensor, cost: float | Tensor, *, dim: int = 1) -> Decision:
+    """Chow's rule on K class probabilities: answers only where the largest exceeds 1 - cost.
+
+    The margin is log(1 - cost) minus the log of that probability.
+    """
+    dim = _arguments.class_dim(probs, dim)
+    _arguments.class_count("probs", probs.shape[dim], 0)
+    zero = probs.new_zeros(()).expand((*probs.shape[:dim], *probs.shape[dim + 1 :]))
+    label, _, negated = predict(probs, reject_logit=zero, dim=dim)
+    best = -negated
+    # Catches logits given by mistake. Rounding may take a probability a little past 1.
+    best = best + _ranges.require(best.masked_fill(~((best < 0) | (best > 1.01)), 0), "probs", 1)
+    return decide(label, log_mass(cost, tuple(best.shape), best).detach() - best.log())
+
+
+def predict_proba(
+    input: Tensor,
+    *,
+    phi: str = "ce",
+    q: float | None = None,
+    reject_logit: Tensor | None = None,
+    dim: int = 1,
+) -> Tensor:
+    """The K class probabilities that a model trained to the optimum of `phi` stands for."""
+    _arguments.check_choices(phi, q, "none", 0.0)
+    q = _arguments.fraction("q", _arguments.DEFAULT_Q if q is None else q) if phi == "gce" else 0.0
+    if phi == "mae" or q == 1 or not isinstance(phi, str):
+        raise ValueError(
+            "probabilities can be recovered for phi 'ce', 'gce' with q < 1, 'squared' and "
+            f"'least_squares', got phi={phi!r}" + (" with q=1" if q == 1 else "")
+        )
+    dim = _arguments.class_dim(input, dim)
+    classes = _arguments.class_count("input", input.shape[dim], int(reject_logit is None))
+    rows = (*input.shape[:dim], *input.shape[dim + 1 :])
+    _arguments.row_logits("reject_logit", reject_logit, rows, input)
+    u = input.narrow(dim, 0, classes).to(compute_dtype(input.dtype))
+    if phi == "least_squares":  # the floor makes a row with no positive score uniform
+        u = u.clamp(min=torch.finfo(u.dtype).tiny)
+        return u / u.sum(dim, keepdim=True)
+    return (u * (1 - q) if q else u).softmax(dim)

@@ -1,0 +1,163 @@
+"""The loss in plain PyTorch: its definition, the kernels' check, and the path for other devices.
+
+    L(u, y) = Φ(u, y) + (1 - cost) Φ(u, reject)
+
+It has the kernels' shape: `reduce` turns each row into a table of a few numbers, `loss` sees only
+those, and autograd does the expanding.
+"""
+
+import torch
+from torch import Tensor
+
+from ._objective import Columns, FromLogProb, Objective, compute_dtype
+from ._statistics import RowStatistics, from_table
+
+_SMALLEST_Q = 1e-20  # below this, GCE equals CE to the last bit
+
+
+def transformed(logits: Tensor, columns: Columns) -> Tensor:
+    """The logits in the compute type, scaled and capped. A class masked with -inf stays so."""
+    u = logits.to(compute_dtype(logits.dtype))
+    if columns.softcap:
+        capped = (u * (columns.scale / columns.softcap)).tanh() * columns.softcap
+        return torch.where(u == -torch.inf, u.detach(), capped)
+    return u if columns.scale == 1 else u * columns.scale
+
+
+def reduce(
+    logits: Tensor, target: Tensor | None, columns: Columns, shift: Tensor | None = None
+) -> Tensor:
+    """The fields of `RowStatistics`, stacked. `shift` replaces the rows' maxima."""
+    u = logits.movedim(columns.dim, -1)
+    classes = u.shape[-1] - columns.tail
+    index = torch.arange(classes, device=u.device) + columns.first_class
+    if target is None:
+        is_label = index < 0
+    else:
+        is_label = index == target[..., None]
+        u = torch.where(target[..., None] == columns.ignore_index, 0, u)
+    u, tail = transformed(u, columns).split([classes, columns.tail], -1)
+
+    lowest = torch.finfo(u.dtype).min
+    if shift is None:
+        shift = u.detach().amax(-1).clamp(min=lowest) if classes else u.detach().sum(-1) + lowest
+    gaps = u - shift[..., None]
+    exps = torch.where(is_label, 0, gaps.exp())
+    exp_sum = extra = torch.zeros_like(shift)
+    if columns.moment == "squares":
+        extra = torch.where(is_label, 0, u).square().sum(-1)
+    else:
+        exp_sum = exps.sum(-1)
+    if columns.moment == "exp_squared":
+        extra = exps.square().sum(-1)
+    elif columns.moment == "sum":
+        extra = gaps.sum(-1)
+    elif columns.moment == "argmax" and classes:
+        extra = u.argmax(-1).to(u.dtype)
+    label_logit = torch.where(is_label, u, 0).sum(-1)
+    table = torch.stack([shift, exp_sum, extra, label_logit, *tail.unbind(-1)])
+    return table if target is None else torch.where(target == columns.ignore_index, 0, table)
+
+
+def _one_minus_exp(x: Tensor) -> Tensor:
+    # Autograd takes expm1's derivative as its result plus 1, which is 0 far below zero.
+    return torch.where(x > -1, -x.expm1(), 1 - x.exp())
+
+
+def phi_of_log_prob(log_p: Tensor, objective: Objective) -> Tensor:
+    """Φ(u, j) for the losses that depend on log p_j alone."""
+    q = objective.q
+    if isinstance(objective.phi, FromLogProb):
+        result = objective.phi.fn(log_p)
+        if result.shape != log_p.shape:
+            raise ValueError(
+                f"FromLogProb's function must work elementwise, but it turned shape "
+                f"{tuple(log_p.shape)} into {tuple(result.shape)}"
+            )
+        return result
+    if objective.phi == "ce":
+        return -log_p
+    if not isinstance(q, Tensor):
+        return _one_minus_exp(q * log_p) / q if q > _SMALLEST_Q else -log_p
+    floored = q.to(log_p.dtype).clamp(min=_SMALLEST_Q)
+    return torch.where(q > _SMALLEST_Q, _one_minus_exp(floored * log_p) / floored, -log_p)
+
+
+def _phi(row: RowStatistics, classes: int, mass: Tensor, objective: Objective) -> list[Tensor]:
+    """Φ(u, y) and Φ(u, reject)."""
+    if objective.phi == "least_squares":
+        y, r = row.label_logit, row.tail[0]
+        return [row.extra + (y - 1) ** 2 + r**2, row.extra + y**2 + (r - 1) ** 2]
+
+    log_y, log_r = row.log_probs()
+    if objective.phi == "squared" or objective.smoothing:
+        top, gaps, exps = row.terms()
+        log_total = (exps[0] + exps[1] + exps[2]).log()
+    if objective.phi == "squared":
+        others = row.extra * (2 * (row.shift - top - log_total)).exp()
+        return [
+            others + _one_minus_exp(log_y) ** 2 + (2 * log_r).exp(),
+            others + _one_minus_exp(log_r) ** 2 + (2 * log_y).exp(),
+        ]
+
+    # A term of weight 0 is left out, even when it is infinite.
+    log_r = torch.where((mass == 0) & log_r.isinf(), -1, log_r)
+    terms = [phi_of_log_prob(log_y, objective), phi_of_log_prob(log_r, objective)]
+    if objective.smoothing:
+        keep = 1 - objective.smoothing
+        uniform = log_total - (row.extra + classes * (row.shift - top) + gaps[1]) / (classes + 1)
+        return [keep * term + objective.smoothing * uniform if keep else uniform for term in terms]
+    return terms
+
+
+def reject_mass(objective: Objective, counted: Tensor, dtype: torch.dtype) -> Tensor:
+    """1 - cost for each row."""
+    return torch.where(counted, 1 - objective.cost, counted.new_zeros((), dtype=dtype)).to(dtype)
+
+
+def row_weights(objective: Objective, target: Tensor, dtype: torch.dtype) -> Tensor:
+    counted = target != objective.ignore_index
+    if objective.weight is None:
+        return counted.to(dtype)
+    return objective.weight.gather(0, (target * counted).flatten()).view_as(target) * counted
+
+
+def reduced(losses: Tensor, target: Tensor, objective: Objective) -> Tensor:
+    """Weighs the rows' losses and applies the reduction."""
+    weights = row_weights(objective, target, losses.dtype)
+    counted = target != objective.ignore_index
+    losses = torch.where(counted, losses, 0) * weights
+    if objective.reduction == "none":
+        return losses
+    if objective.reduction == "sum":
+        return losses.sum()
+    # With no counted row the mean is NaN and every derivative is 0.
+    divisor = torch.where(counted.any(), weights.sum(), 1)
+    return torch.where(counted.any(), losses.sum() / divisor, torch.nan)
+
+
+def loss(
+    table: Tensor,
+    target: Tensor,
+    reject_logit: Tensor | None,
+    classes: int,
+    objective: Objective,
+    anchored: bool = False,
+) -> Tensor:
+    """The loss from a table of statistics. An anchored reject logit is relative to logsumexp."""
+    row = from_table(table)
+    counted = target != objective.ignore_index
+    if reject_logit is not None:
+        reject_logit = torch.where(counted, reject_logit, 0)
+        if anchored:  # worked at shift 0, where no digits are lost
+            row = row._replace(shift=row.shift * 0, label_logit=row.label_logit - row.shift)
+            reject_logit = reject_logit + row.logsumexp()
+        row = row._replace(tail=(reject_logit,))
+    mass = reject_mass(objective, counted, table.dtype)
+    phi_label, phi_reject = _phi(row, classes, mass, objective)
+    return reduced(phi_label + weighed(mass, phi_reject), target, objective)
+
+
+def weighed(weight: Tensor, term: Tensor) -> Tensor:
+    """weight * term, where a weight of 0 leaves out even an infinite term."""
+    return weight * torch.where((weight == 0) & term.isinf(), 0, term)
