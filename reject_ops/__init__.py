@@ -2,7 +2,53 @@
 
 from ._objective import FromLogProb
 from ._statistics import RowStatistics
+from .calibration import fit_offset, fit_temperature
 from .decisions import Decision, Deferral, chow, predict, predict_deferral, predict_proba
 from .functional import defer_loss, reject_loss, row_statistics
+from .head import RejectHead
 from .linear import linear_predict, linear_reject_loss
+from .metrics import (
+    Report,
+    RiskCoverage,
+    accepted_error,
+    class_coverage,
+    reject_rate,
+    report,
+    risk_coverage,
+    zero_one_c_risk,
+)
 from .modules import RejectLoss
+from .rejector import CorrectnessRejector
+from .schedule import ramp
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CorrectnessRejector",
+    "Decision",
+    "Deferral",
+    "FromLogProb",
+    "RejectHead",
+    "RejectLoss",
+    "Report",
+    "RiskCoverage",
+    "RowStatistics",
+    "accepted_error",
+    "chow",
+    "class_coverage",
+    "defer_loss",
+    "fit_offset",
+    "fit_temperature",
+    "linear_predict",
+    "linear_reject_loss",
+    "predict",
+    "predict_deferral",
+    "predict_proba",
+    "ramp",
+    "reject_loss",
+    "reject_rate",
+    "report",
+    "risk_coverage",
+    "row_statistics",
+    "zero_one_c_risk",
+]

@@ -76,6 +76,12 @@ def row_logits(
     return value.to(compute_dtype(like.dtype)).contiguous()
 
 
+def scaled(logits: Tensor, scale: Tensor) -> Tensor:
+    """logits * scale, where a class masked with -inf stays out of the scale's gradient."""
+    masked = logits == -torch.inf
+    return torch.where(masked, logits.detach(), logits.masked_fill(masked, 0) * scale)
+
+
 def fraction(name: str, value: float) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real | torch.SymFloat):
         raise TypeError(f"{name} must be a number in [0, 1], got {value!r}")
@@ -111,7 +117,8 @@ def row_fractions(
     if value.dim() == 0:
         return value
     if value.dim() > len(shape) or any(
-        have != 1 and have != want for have, want in zip(value.shape[::-1], shape[::-1], strict=False)
+        have != 1 and have != want
+        for have, want in zip(value.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must broadcast to {shape}")
     return value.expand(shape).contiguous()
@@ -128,8 +135,7 @@ def check_choices(
     """The checks that need no input, which modules also run when they are built."""
     if phi not in PHIS and phi != "mae" and not callable(phi):
         raise ValueError(
-            "phi must be 'ce', 'gce', 'mae', 'squared', 'least_squares' or a callable, "
-            f"got {phi!r}"
+            f"phi must be 'ce', 'gce', 'mae', 'squared', 'least_squares' or a callable, got {phi!r}"
         )
     if q is not None:
         if phi != "gce":

@@ -18,8 +18,18 @@ from ._statistics import merge
 Rows = slice | Tensor
 Gradients = list[Tensor | None]
 
-# Classes in a tile, most rows in a chunk, and the multiple of classes that keeps products aligned.
-_CPU_TILING, _GPU_TILING = (2048, 2048, 1), (16384, 8192, 64)
+
+class _Tiling(NamedTuple):
+    classes: int  # in a tile
+    rows: int  # most in a chunk of such tiles
+    alignment: int  # the multiple of classes that keeps products on their fast kernels
+    drops_ignored: bool  # which on a GPU would take a synchronisation
+    scratch_bytes: int
+
+
+# Every chunk rewrites the weight's gradient, which a GPU hides only behind thousands of rows.
+CPU_TILING = _Tiling(2048, 1024, 1, True, 224 << 20)
+GPU_TILING = _Tiling(16384, 8192, 64, False, 2048 << 20)
 
 
 class Layer(NamedTuple):
@@ -30,9 +40,8 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
-def default_scratch_bytes(like: Tensor) -> int:
-    # Every chunk rewrites the weight's gradient, which a GPU hides only behind thousands of rows.
-    return 224 << 20 if like.is_cpu else 1280 << 20
+def tiling_for(like: Tensor) -> _Tiling:
+    return CPU_TILING if like.is_cpu else GPU_TILING
 
 
 class _Chunk(NamedTuple):
@@ -50,14 +59,13 @@ class Sweep:
         self.layer, self.target, self.columns, self.keep = layer, target, columns, keep
         hidden = layer.hidden
         width, features = layer.weight.shape
-        tile, most_rows, alignment = _CPU_TILING if hidden.is_cpu else _GPU_TILING
+        tile, most_rows, alignment, self.drops_ignored, _ = tiling_for(hidden)
         aligned = width - width % alignment
         starts = sorted({0, *range(0, aligned, tile), aligned} - {width}) or [0]
         self.tiles = [slice(a, b) for a, b in zip(starts, [*starts[1:], width], strict=True)]
 
-        # Ignored rows are dropped on the CPU. Elsewhere that would take a synchronisation.
         self.counted: Tensor | None = None
-        if target is not None and hidden.is_cpu:
+        if target is not None and self.drops_ignored:
             counted = target != columns.ignore_index
             if not counted.all():
                 self.counted = counted.nonzero()[:, 0]
@@ -87,7 +95,7 @@ class Sweep:
         if self.target is None:
             return _Chunk(rows, hidden, None)
         target = self.target[rows]
-        if not hidden.is_cpu:  # or an ignored NaN would reach the weight's gradient as 0 * NaN
+        if not self.drops_ignored:  # or an ignored NaN would reach the weight's gradient as 0 * NaN
             hidden = hidden.masked_fill((target == self.columns.ignore_index)[:, None], 0)
         return _Chunk(rows, hidden.contiguous(), target)
 
@@ -97,7 +105,9 @@ class Sweep:
         logits = self._logits[start : start + rows * width].view(rows, width)
         if compute:
             _, weight, bias = self.layer
-            write_product(logits, chunk.hidden, weight[tile].t(), None if bias is None else bias[tile])
+            write_product(
+                logits, chunk.hidden, weight[tile].t(), None if bias is None else bias[tile]
+            )
         return logits, self.columns._replace(
             first_class=self.columns.first_class + tile.start,
             tail=self.columns.tail if tile is self.tiles[-1] else 0,

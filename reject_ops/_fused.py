@@ -22,7 +22,9 @@ def _checked_expand(
 ) -> Tensor:
     columns = Columns(*args)
     target, rows = checked_rows(logits, target, columns), columns.row_shape(logits)
-    table = dense("table", table, logits, (TAIL + columns.tail, *rows), (TAIL + 1 + columns.tail, *rows))
+    table = dense(
+        "table", table, logits, (TAIL + columns.tail, *rows), (TAIL + 1 + columns.tail, *rows)
+    )
     return _native.expand(
         logits,
         target,
@@ -130,7 +132,9 @@ class _Loss(torch.autograd.Function):
 
         d_logits = d_reject = None
         if wanted[0] and _is_as_saved(table, target) and are_plain(upstream, logits, target):
-            d_logits = _native.expand(logits, target, columns, table, upstream.contiguous(), divisor)
+            d_logits = _native.expand(
+                logits, target, columns, table, upstream.contiguous(), divisor
+            )
         elif wanted[0]:
             d_logits = _expand_operator(logits, target, table, upstream, divisor, *columns)
         if wanted[1]:

@@ -15,7 +15,7 @@ from ._fused import derivative_table
 from ._objective import SHIFT, TAIL, Columns, Objective
 from ._operators import COLUMNS, OBJECTIVE, REVISION, dense
 
-_LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, int scratch_bytes"
+_LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, SymInt scratch_bytes"
 
 
 def reference_logits(layer: Layer, target: Tensor | None, ignore_index: int) -> Tensor:
@@ -263,7 +263,9 @@ def loss(
     early = [eligible and x is not None and x.requires_grad for x in layer]
     if route == OPERATOR:
         args = (*layer, target, scratch_bytes, reject_logit, anchored, early, *columns)
-        return _loss_operator(*args, *_operators.spread(objective, layer.hidden), revision=REVISION)[0]
+        return _loss_operator(
+            *args, *_operators.spread(objective, layer.hidden), revision=REVISION
+        )[0]
     with torch.no_grad():
         outputs = _linear_kernels.forward(
             layer, target, reject_logit, columns, objective, scratch_bytes, anchored, early

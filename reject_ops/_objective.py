@@ -29,6 +29,7 @@ MOMENTS = ("none", "exp_squared", "sum", "squares", "argmax")
 
 # The rows of a table of statistics.
 SHIFT, EXP_SUM, EXTRA, LABEL, TAIL = range(5)
+MOST_INDEXED = 1 << 24  # classes whose index a float32 table holds exactly
 
 
 class Objective(NamedTuple):

@@ -22,10 +22,11 @@ REVISION = zlib.crc32(b"".join(p.read_bytes() for p in sorted(Path(__file__).par
 
 # Schemas of the named tuples, which operators take spread out.
 COLUMNS = (
-    "int dim, int tail, str moment, int ignore_index, SymInt first_class, float scale, float softcap"
+    "int dim, int tail, str moment, SymInt ignore_index, SymInt first_class, "
+    "float scale, float softcap"
 )
 OBJECTIVE = (
-    "str phi, Tensor cost, Tensor q, Tensor? weight, int ignored, str reduction, float smoothing"
+    "str phi, Tensor cost, Tensor q, Tensor? weight, SymInt ignored, str reduction, float smoothing"
 )
 
 _library = torch.library.Library("reject_ops", "FRAGMENT")

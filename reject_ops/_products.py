@@ -16,7 +16,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         and left.dtype == torch.float32
         and left.numel() * right.shape[1] >= _ONEDNN_MULTIPLIES
         and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

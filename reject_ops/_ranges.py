@@ -22,7 +22,8 @@ def _assert_within(values: Tensor, name: str, high: int) -> None:
     internals.assert_async(((values >= 0) & (values <= high)).all(), f"{name} must be in {allowed}")
 
 
-def _require(values: Tensor, name: str, high: int) -> Tensor:
+def check(values: Tensor, name: str, high: int) -> None:
+    """That `values` are in [0, high]. For code that is never traced; otherwise see `require`."""
     if not values.is_cpu:
         _assert_within(values, name, high)
     elif values.numel():
@@ -35,6 +36,10 @@ def _require(values: Tensor, name: str, high: int) -> Tensor:
                 f"target must be in [0, {high}] or equal ignore_index, got {bad}."
                 + (_LAST_COLUMN if bad == high + 1 else "")
             )
+
+
+def _require(values: Tensor, name: str, high: int) -> Tensor:
+    check(values, name, high)
     return _zero(values)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _backends, _fused, _fused_linear, _ranges
 from ._chunks import Layer
-from ._objective import Columns
+from ._objective import MOST_INDEXED, Columns
 from ._statistics import merge
 
 
@@ -41,6 +41,8 @@ class _Shards(NamedTuple):
     def of(name: str, tensor: Any, dim: int, tail: int) -> "_Shards":
         from torch.distributed.tensor import Shard
 
+        if tensor.shape[dim] > MOST_INDEXED:
+            raise ValueError(f"{name} may have 2^24 sharded classes, got {tensor.shape[dim]}")
         placements = tensor.placements
         spread = [axis for axis, p in enumerate(placements) if not p.is_replicate()]
         if len(spread) != 1 or placements[spread[0]] not in (Shard(dim), Shard(dim - tensor.dim())):
@@ -69,7 +71,12 @@ class _Shards(NamedTuple):
         return columns._replace(first_class=start, tail=end - start - self.widths()[self.rank])
 
     def merged(
-        self, table: Tensor, width: int, target: Tensor | None, columns: Columns, cost: float | Tensor
+        self,
+        table: Tensor,
+        width: int,
+        target: Tensor | None,
+        columns: Columns,
+        cost: float | Tensor,
     ) -> Tensor:
         """The whole rows' table from this rank's, which was taken over `width` columns."""
         local, blank = self.local(columns), torch.zeros_like(table[0].detach())
@@ -79,19 +86,21 @@ class _Shards(NamedTuple):
         fields[own:] = [blank] * before + fields[own:]
         fields += [blank] * (own + columns.tail - len(fields))
 
-        # What is wrong on one rank travels too, so that every rank raises and none is left waiting.
-        wrong_target = wrong_cost = blank
+        # What may be wrong on one rank travels too, so that all raise and none is left waiting.
+        labels = costs = blank
         if target is not None:
             counted = target != columns.ignore_index
-            wrong_target = blank + target * (counted & ((target < 0) | (target >= self.classes)))
+            labels = blank + target * counted
             if isinstance(cost, Tensor):
-                wrong_cost = torch.where(counted, cost.detach(), 0).to(blank.dtype)
+                costs = torch.where(counted, cost.detach(), 0).to(blank.dtype)
         misfit = blank + (width != self.starts[self.rank + 1] - self.starts[self.rank])
-        parts = _Gather.apply(torch.stack([*fields, wrong_target, wrong_cost, misfit]), self)
+        parts = _Gather.apply(torch.stack([*fields, labels, costs, misfit]), self)
+        labels, costs, misfit = parts[:, -3:].detach().unbind(1)
         zero = (
-            _ranges.require(parts[:, -1], "the count of shards not sized as torch.chunk would", 0)
-            + _ranges.require(parts[:, -3].long(), "target", self.classes - 1)
-            + _ranges.require(parts[:, -2], "cost", 1)
+            _ranges.require(misfit, "the number of shards not sized as torch.chunk would", 0)
+            + _ranges.require(labels.long(), "target", self.classes - 1)
+            + _ranges.require(costs, "cost", 1)
+            + _ranges.require((labels - labels[0]).abs(), "the gap between the ranks' targets", 0)
         )
         return merge(parts[:, :-3], self.widths(), columns.moment) + zero
 

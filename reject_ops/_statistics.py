@@ -71,6 +71,8 @@ def merge(parts: Tensor, widths: Sequence[int], moment: str) -> Tensor:
     elif moment == "sum":
         extra = torch.stack([extra[i] + gaps[i] * width for i, width in enumerate(widths) if width])
     elif moment == "argmax":
-        extra = torch.stack([extra[i] + sum(widths[:i]) for i in range(len(widths))]).gather(0, best)
+        extra = torch.stack([extra[i] + sum(widths[:i]) for i in range(len(widths))]).gather(
+            0, best
+        )
     sums = [(parts[:, EXP_SUM] * factors).sum(0), extra.sum(0), parts[:, LABEL].sum(0)]
     return torch.cat([shift, torch.stack(sums), parts[:, TAIL:].sum(0)])

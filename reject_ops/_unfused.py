@@ -40,7 +40,9 @@ def whole_rows(
     u = logits.movedim(dim, -1).to(compute_dtype(logits.dtype))
     if reject_logit is None:
         return u
-    return torch.cat([u, (reject_logit + u.logsumexp(-1) if anchored else reject_logit)[..., None]], -1)
+    return torch.cat(
+        [u, (reject_logit + u.logsumexp(-1) if anchored else reject_logit)[..., None]], -1
+    )
 
 
 def loss(u: Tensor, target: Tensor, objective: Objective) -> Tensor:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from . import _arguments, _backends, _fused, _ranges, _sharding
-from ._objective import EXP_SUM, EXTRA, SHIFT, TAIL, Columns, compute_dtype
+from ._objective import EXP_SUM, EXTRA, MOST_INDEXED, SHIFT, TAIL, Columns, compute_dtype
 
-_MOST_INDEXED = 1 << 24  # the kernels hold the best class's index in a float
 _FEWEST_FUSED = 1 << 13  # logits; below this `torch.max` is done before the kernel has started
 
 
@@ -21,7 +20,7 @@ class Decision(NamedTuple):
 
     def shifted(self, offset: float) -> "Decision":
         """The decisions with `offset` added to the margin."""
-        return decide(self.label, self.margin + offset)
+        return decide(self.label, self.margin + offset) if offset else self
 
 
 class Deferral(NamedTuple):
@@ -36,7 +35,7 @@ def decide(label: Tensor, margin: Tensor) -> Decision:
 def decision_from_table(
     table: Tensor, reject_logit: Tensor | None, classes: int, anchored: bool = False
 ) -> Decision:
-    if classes > _MOST_INDEXED and table.dtype != torch.float64:
+    if classes > MOST_INDEXED and table.dtype != torch.float64:
         raise ValueError(f"decisions on over 2^24 classes need float64 here, got {classes} classes")
     fields = table.unbind()
     reject = table[TAIL:].amax(0) if reject_logit is None else reject_logit
@@ -58,7 +57,9 @@ def _predict(input: Tensor, reject_logit: Tensor | None, dim: int, tail: int) ->
     if _sharding.is_distributed(input):
         table = _sharding.statistics(input, None, columns, "auto")
         return decision_from_table(table, reject_logit, classes)
-    if classes <= _MOST_INDEXED and (torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED):
+    if classes <= MOST_INDEXED and (
+        torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED
+    ):
         route = _backends.choose("auto", input)
         if route != _backends.REFERENCE:
             table = _fused.statistics(route, input, None, columns)
@@ -74,7 +75,9 @@ def predict(input: Tensor, *, reject_logit: Tensor | None = None, dim: int = 1) 
     """Rejects where the reject logit is largest. Arguments are as in `reject_loss`."""
     if reject_logit is not None:
         _arguments.check_tensor("reject_logit", reject_logit)
-    return _predict(input, reject_logit, _arguments.class_dim(input, dim), int(reject_logit is None))
+    return _predict(
+        input, reject_logit, _arguments.class_dim(input, dim), int(reject_logit is None)
+    )
 
 
 def predict_deferral(input: Tensor, experts: int = 1, *, dim: int = 1) -> Deferral:

@@ -74,7 +74,11 @@ def reject_loss(
         table = _sharding.statistics(input, target, columns, backend, objective.cost)
     else:
         route = _backends.choose(backend, input, target, reject_logit, *objective[1:4])
-        if route != _backends.REFERENCE and type(phi) is str and not objective_needs_grad(objective):
+        if (
+            route != _backends.REFERENCE
+            and type(phi) is str
+            and not objective_needs_grad(objective)
+        ):
             return _fused.loss(route, input, target, reject_logit, columns, objective)
         table = _fused.statistics(route, input, target, columns)
     target = _ranges.checked_for(objective, target, classes)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _arguments, _backends, _fused_linear, _ranges, _sharding, _unfused, reference
 from ._autograd import objective_needs_grad
-from ._chunks import Layer, default_scratch_bytes
+from ._chunks import Layer, tiling_for
 from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype
 from .decisions import Decision, decision_from_table
 
@@ -34,7 +34,7 @@ def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Te
             raise ValueError(f"logit_scale must have no dimensions, got {tuple(scale.shape)}")
         tensors[0] = tensors[0] * scale
         if bias is not None:
-            tensors[2] = torch.where(bias.isinf(), bias, bias.masked_fill(bias.isinf(), 0) * scale)
+            tensors[2] = _arguments.scaled(bias, scale)
     device = input.device.type
     if not input.is_meta and torch.is_autocast_enabled(device):
         low = torch.get_autocast_dtype(device)
@@ -57,7 +57,7 @@ def _columns(
 
 def _scratch(scratch_bytes: int | None, like: Tensor) -> int:
     if scratch_bytes is None:
-        return default_scratch_bytes(like)
+        return tiling_for(like).scratch_bytes
     if scratch_bytes <= 0:
         raise ValueError(f"scratch_bytes must be positive, got {scratch_bytes}")
     return int(scratch_bytes)
@@ -127,7 +127,7 @@ def linear_reject_loss(
         anchored: Take `reject_logit` as an offset from the logsumexp of the class logits.
         logit_scale: Multiplies the layer's output. A 0-dimensional tensor may be learnt.
         softcap: Then replaces each logit z by softcap * tanh(z / softcap).
-        scratch_bytes: Bounds the working memory: 224 MiB on the CPU and 1.25 GiB on a GPU by
+        scratch_bytes: Bounds the working memory: 224 MiB on the CPU and 2 GiB on a GPU by
             default, and never less than one row's.
         cost, phi, q, weight, ignore_index, reduction, label_smoothing, backend: As in
             `reject_loss`.

@@ -18,7 +18,7 @@ struct RowLoss {
 
   V loss, d_exp_sum, d_extra, d_label, d_reject;
 
-  static REJECT_INLINE RowLoss of(const Objective& objective, C q, const Row& row) {
+  static REJECT_MATH RowLoss of(const Objective& objective, C q, const Row& row) {
     if (objective.phi == Phi::kLeastSquares) return least_squares(row);
     Softmax p(row);
     if (objective.phi == Phi::kBrier) return brier(row, p);
@@ -37,7 +37,7 @@ struct RowLoss {
     V unit;            // p_k = unit * exp(u_k - shift)
     V label, reject, others, log_label, log_reject;
 
-    REJECT_INLINE explicit Softmax(const Row& row) {
+    REJECT_MATH explicit Softmax(const Row& row) {
       top = Math::max(row.shift, row.reject);
       V factor = Math::exp(row.shift - top), e_others = row.exp_sum * factor;
       V e_label = Math::exp(row.label - top), e_reject = Math::exp(row.reject - top);
@@ -55,24 +55,24 @@ struct RowLoss {
   };
 
   // A term of weight 0 is left out, even when it is infinite.
-  static REJECT_INLINE V weigh(V weight, V term) { return weight == 0 ? V{} : weight * term; }
+  static REJECT_MATH V weigh(V weight, V term) { return weight == 0 ? V{} : weight * term; }
 
   // Any Phi of log p_j alone. `pull` is the weighted -dPhi / dlog p_j.
-  static REJECT_INLINE RowLoss of_log_probs(const Row& row, const Softmax& p, V phi_label,
+  static REJECT_MATH RowLoss of_log_probs(const Row& row, const Softmax& p, V phi_label,
                                             V phi_reject, V pull_label, V pull_reject) {
     return {phi_label + weigh(row.mass, phi_reject), (pull_label + pull_reject) * p.unit, V{},
             pull_reject * p.label - pull_label * (p.others + p.reject),
             pull_label * p.reject - pull_reject * (p.others + p.label)};
   }
 
-  static REJECT_INLINE RowLoss generalized(const Row& row, const Softmax& p, C q) {
+  static REJECT_MATH RowLoss generalized(const Row& row, const Softmax& p, C q) {
     V label = p.log_label * q, reject = p.log_reject * q;
     return of_log_probs(row, p, Math::expm1(label) * (-1 / q), Math::expm1(reject) * (-1 / q),
                         Math::exp(label), row.mass * Math::exp(reject));
   }
 
   // Mixes in the mean of -log p_k over the K + 1 entries.
-  static REJECT_INLINE RowLoss smoothed(const Objective& objective, const Row& row,
+  static REJECT_MATH RowLoss smoothed(const Objective& objective, const Row& row,
                                         const Softmax& p, const RowLoss& plain) {
     C classes = C(objective.classes), share = 1 / (classes + 1), keep = C(1 - objective.smoothing);
     V gaps = row.extra + (row.shift - p.top) * classes + (row.reject - p.top);
@@ -83,20 +83,21 @@ struct RowLoss {
   }
 
   // For one term j, with D = sum p^2 - p_j: dPhi/du_k = 2 p_k (p_k - D), dPhi/du_j = -2 p_j Phi.
-  static REJECT_INLINE RowLoss brier(const Row& row, const Softmax& p) {
+  static REJECT_MATH RowLoss brier(const Row& row, const Softmax& p) {
     V others = row.extra * p.unit * p.unit;
     V but_label = others + p.reject * p.reject, but_reject = others + p.label * p.label;
     V miss_label = p.others + p.reject, miss_reject = p.others + p.label;
     V phi_label = but_label + miss_label * miss_label;
     V phi_reject = but_reject + miss_reject * miss_reject;
-    V d_label = but_label - p.label * miss_label, d_reject = but_reject - p.reject * miss_reject;
+    V spread_label = p.label * miss_label, spread_reject = p.reject * miss_reject;
+    V d_label = but_label - spread_label, d_reject = but_reject - spread_reject;
+    V cross = spread_label + spread_reject - others;  // p_k - D at the other term's entry
     return {phi_label + row.mass * phi_reject, -2 * p.unit * (d_label + row.mass * d_reject),
-            (row.mass + 1) * p.unit * p.unit,
-            2 * p.label * (row.mass * (p.label - d_reject) - phi_label),
-            2 * p.reject * (p.reject - d_label - row.mass * phi_reject)};
+            (row.mass + 1) * p.unit * p.unit, 2 * p.label * (row.mass * cross - phi_label),
+            2 * p.reject * (cross - row.mass * phi_reject)};
   }
 
-  static REJECT_INLINE RowLoss least_squares(const Row& row) {
+  static REJECT_MATH RowLoss least_squares(const Row& row) {
     V y = row.label, r = row.reject;
     V phi_label = row.extra + (y - 1) * (y - 1) + r * r;
     V phi_reject = row.extra + y * y + (r - 1) * (r - 1);

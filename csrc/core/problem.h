@@ -6,8 +6,10 @@
 // Always inlined, so that no copy compiled for one instruction set is linked into another.
 #ifdef __CUDACC__
 #define REJECT_INLINE __host__ __device__ __forceinline__
+#define REJECT_MATH __device__ __forceinline__
 #else
 #define REJECT_INLINE inline __attribute__((always_inline))
+#define REJECT_MATH REJECT_INLINE
 #endif
 
 namespace reject_ops {

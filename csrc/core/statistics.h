@@ -1,7 +1,7 @@
 // The arithmetic of reduce and expand, for one value or a vector of them.
 //
 // `Math` supplies the types Scalar and Value, splat, max, exp, expm1 and log1p. `max(a, b)` gives
-// `a` when `b` is NaN. exp and expm1 are only called with x <= 0, and log1p with x >= 0.
+// `a` when `b` is NaN. exp must hold for x <= 12, expm1 for x <= 0, and log1p for x > -0.25.
 #pragma once
 
 #include <cfloat>
@@ -24,11 +24,14 @@ struct Statistics {
   V count;    // classes seen; kept for Moment::kSum alone
 
   // The shift starts finite, so that a run of -inf logits gives exp(-inf) and not exp(NaN).
-  static REJECT_INLINE Statistics empty() {
+  static REJECT_MATH Statistics empty() {
     return {Math::splat(C(sizeof(C) == 4 ? -FLT_MAX : -DBL_MAX)), V{}, V{}, V{}};
   }
 
-  REJECT_INLINE void raise_shift(V higher) {
+  // No classes yet, at this shift. Summing a batch apart lets small terms count beside a large one.
+  REJECT_MATH Statistics batch() const { return {shift, V{}, V{}, V{}}; }
+
+  REJECT_MATH void raise_shift(V higher) {
     if constexpr (moment != Moment::kSquares) {
       V gap = shift - higher, factor = Math::exp(gap);
       exp_sum *= factor;
@@ -38,9 +41,9 @@ struct Statistics {
     shift = higher;
   }
 
-  // Takes in a logit no larger than the shift.
+  // Takes in a logit that is not far above the shift.
   template <class Mask>
-  REJECT_INLINE void add(V logit, Mask is_label) {
+  REJECT_MATH void add(V logit, Mask is_label) {
     if constexpr (moment == Moment::kSquares) {
       extra = is_label ? extra : extra + logit * logit;
     } else {
@@ -52,13 +55,13 @@ struct Statistics {
   }
 
   // Takes in the sums of statistics that have the same shift.
-  REJECT_INLINE void add_sums(const Statistics& other) {
+  REJECT_MATH void add_sums(const Statistics& other) {
     exp_sum += other.exp_sum;
     if constexpr (moment != Moment::kNone && moment != Moment::kArgmax) extra += other.extra;
     if constexpr (moment == Moment::kSum) count += other.count;
   }
 
-  REJECT_INLINE void merge(Statistics other) {
+  REJECT_MATH void merge(Statistics other) {
     if constexpr (moment == Moment::kArgmax) {
       V first = other.extra < extra ? other.extra : extra;
       extra = other.shift == shift ? first : other.shift > shift ? other.extra : extra;
@@ -77,7 +80,7 @@ struct Expansion {
 
   V shift, d_exp_sum, d_extra;
 
-  REJECT_INLINE V at(V logit) const {
+  REJECT_MATH V at(V logit) const {
     if constexpr (moment == Moment::kSquares) return (d_extra + d_extra) * logit;
     V e = Math::exp(logit - shift);
     if constexpr (moment == Moment::kExpSquared) return (d_exp_sum + (d_extra + d_extra) * e) * e;
@@ -85,7 +88,7 @@ struct Expansion {
     return d_exp_sum * e;
   }
 
-  REJECT_INLINE V at_label(V d_label) const {
+  REJECT_MATH V at_label(V d_label) const {
     return moment == Moment::kSum ? d_label + d_extra : d_label;
   }
 };
@@ -101,10 +104,10 @@ struct Squash {
 
   C scale, softcap, rate;
 
-  REJECT_INLINE explicit Squash(const Transform& t)
+  REJECT_MATH explicit Squash(const Transform& t)
       : scale(C(t.scale)), softcap(C(t.softcap)), rate(t.softcap ? C(2 * t.scale / t.softcap) : 0) {}
 
-  REJECT_INLINE Result operator()(V stored) const {
+  REJECT_MATH Result operator()(V stored) const {
     if (softcap == 0) return {stored * scale, Math::splat(scale)};
     V x = stored * rate, m = Math::expm1(x < 0 ? x : -x);
     V tanh = (x < 0 ? m : -m) / (m + 2);

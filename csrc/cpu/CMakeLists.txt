@@ -12,6 +12,8 @@ function(add_instruction_set name)
   target_compile_definitions(cpu_${name} PRIVATE REJECT_OPS_ISA=${name})
   # Fused multiply-add, and no promise about floating-point traps. NaN and inf keep their meaning.
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
+  # GCC leaves the long chains of exp one after another unless it is told to interleave them.
+  target_compile_options(cpu_${name} PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
   target_sources(cpu_backend PRIVATE $<TARGET_OBJECTS:cpu_${name}>)
 endfunction()
 

@@ -124,10 +124,15 @@ class Expander {
       Io::store(to, map(Io::load(from)));
       k = kLanes - reinterpret_cast<uintptr_t>(to) / sizeof(Stored) % kLanes;
     }
-    for (; k + kLanes < width; k += kLanes) {
-      __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(from + k) + 4096));
-      Io::store(to + k, map(Io::load(from + k)));
+    for (; k + 4 * kLanes <= width; k += 4 * kLanes) {
+      V group[4];  // all loads before any store, so that the four chains can interleave
+      for (int j = 0; j < 4; ++j) {
+        prefetch(from + k + j * kLanes, kPrefetchBytes);
+        group[j] = map(Io::load(from + k + j * kLanes));
+      }
+      for (int j = 0; j < 4; ++j) Io::store(to + k + j * kLanes, group[j]);
     }
+    for (; k + kLanes < width; k += kLanes) Io::store(to + k, map(Io::load(from + k)));
     Io::store(to + width - kLanes, map(Io::load(from + width - kLanes)));
   }
 
@@ -153,9 +158,8 @@ class Expander {
     for (int64_t k = tile_.begin; k < tile_.end; ++k) {
       const Stored* from = in_ + k * in_step;
       Stored* to = out_ + k * out_layout_.class_stride;
-      uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + 4 * in_step * sizeof(Stored);
       for (int64_t i = 0; i < count; i += kLanes) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + i * sizeof(Stored)), 0, 2);
+        prefetch(from + i, 4 * in_step * sizeof(Stored));
         V gradient = derivative(formulas(i), Io::peek(from + i, count - i, 1, in_end_));
         Io::store(to + i * out_rows, if_counted(i, gradient), count - i, out_rows);
       }

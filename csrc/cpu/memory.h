@@ -10,6 +10,10 @@ using Floats = Simd<float>::Value;
 using Words = Simd<float>::Bits;
 using Halves = VectorOf<uint16_t, kVectorBytes / 2>::Type;
 
+#if defined(__AVX512F__)
+const bool kHasBFloat16 = __builtin_cpu_supports("avx512bf16");
+#endif
+
 // GCC converts between vector widths piecewise, hence the intrinsics. Their masked forms spare
 // it a false warning about an undefined operand.
 REJECT_INLINE Words widen(Halves h) {
@@ -51,6 +55,13 @@ struct Codec<BFloat16> {
   using Packed = Halves;
   static REJECT_INLINE Floats decode(Halves h) { return Floats(widen(h) << 16); }
   static REJECT_INLINE Halves encode(Floats v) {
+#if defined(__AVX512F__)
+    if (kHasBFloat16) {  // in assembly, so that older AVX-512 processors need no build of their own
+      __m256i packed;
+      asm volatile("vcvtneps2bf16 %1, %0" : "=v"(packed) : "v"(v));
+      return Halves(packed);
+    }
+#endif
     return narrow(v == v ? round_off<16>(Words(v)) : Words{} + 0x7fc0);
   }
 };
@@ -89,6 +100,13 @@ struct Codec<Float16> {
 #endif
   }
 };
+
+constexpr int64_t kPrefetchBytes = 4096;
+
+// The address may lie outside any object, so it is formed as an integer.
+REJECT_INLINE void prefetch(const void* from, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
+}
 
 template <class Stored>
 struct Memory {

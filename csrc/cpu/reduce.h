@@ -21,6 +21,7 @@ class Reducer {
   static constexpr int kLanes = Math::kLanes;
   static constexpr int kBlock = 64;        // vectors staged at once
   static constexpr int kBlockAcross = 16;  // fewer when each is a stream of its own
+  static constexpr int kBatch = 16;  // terms in a running sum, of vectors or of blocks
   static_assert(kNarrowClasses <= kBlock && kNarrowClasses % kLanes == 0);
 
  public:
@@ -71,31 +72,35 @@ class Reducer {
     return top;
   }
 
-  // Takes a staged block into `stats`. Each block is summed apart, so that small terms count.
-  // `fetch(i)` overlaps the next block's trip from memory with this one's arithmetic.
+  // Takes a staged block into `stats`. `fetch(i)` overlaps the next block's trip from memory with
+  // this one's arithmetic.
   template <bool fresh, bool has_label, class Fetch>
   static REJECT_INLINE void absorb(Stats& stats, const V* block, int count, V top,
                                    const Place& place, Fetch fetch) {
-    Stats sums = Stats::empty();
+    Stats sums = stats.batch();
     sums.shift = Math::max(stats.shift, top);
     V index{}, best = Math::splat(INFINITY);
-    for (int i = 0; i < count; ++i, index += 1) {
-      fetch(i);
-      V logit = block[i];
-      if constexpr (moment == Moment::kArgmax) {
-        best = (logit == top ? index : best) < best ? index : best;
+    for (int i = 0; i < count;) {
+      Stats batch = sums.batch();
+      for (int end = int(smaller(i + kBatch, count)); i < end; ++i, index += 1) {
+        fetch(i);
+        V logit = block[i];
+        if constexpr (moment == Moment::kArgmax) {
+          best = (logit == top ? index : best) < best ? index : best;
+        }
+        Stats before = batch;
+        if constexpr (has_label) {
+          batch.add(logit, index == place.label);
+        } else {
+          batch.add(logit, false);
+        }
+        if constexpr (moment == Moment::kSum || moment == Moment::kSquares) {
+          if (i + 1 < count) continue;  // padding is -inf, which only exponentials pass over
+          batch.extra = index < place.length ? batch.extra : before.extra;
+          batch.count = index < place.length ? batch.count : before.count;
+        }
       }
-      Stats before = sums;
-      if constexpr (has_label) {
-        sums.add(logit, index == place.label);
-      } else {
-        sums.add(logit, false);
-      }
-      if constexpr (moment == Moment::kSum || moment == Moment::kSquares) {
-        if (i + 1 < count) continue;  // padding is -inf, which only exponentials pass over
-        sums.extra = index < place.length ? sums.extra : before.extra;
-        sums.count = index < place.length ? sums.count : before.count;
-      }
+      sums.add_sums(batch);
     }
     if constexpr (moment == Moment::kArgmax) {
       sums.extra = stats.extra = top > stats.shift ? place.first + best * place.step : stats.extra;
@@ -119,8 +124,13 @@ class Reducer {
       int64_t label = label_in_tile(row);
       Stats stats = Stats::empty();
       along_block<true>(stats, from, 0, label);
-      for (int64_t k = kBlock * kLanes; k < width_; k += kBlock * kLanes) {
-        along_block<false>(stats, from, k, label - k);
+      for (int64_t k = kBlock * kLanes; k < width_;) {
+        Stats span = stats.batch();
+        if (moment == Moment::kArgmax) span.extra = stats.extra;
+        for (int blocks = 0; blocks < kBatch && k < width_; ++blocks, k += kBlock * kLanes) {
+          if (!quick_block(span, from, k, label - k)) along_block<false>(span, from, k, label - k);
+        }
+        stats.merge(span);
       }
       if (width_ > kBlock * kLanes || moment == Moment::kArgmax) join_maxima(stats);
       stats.exp_sum = Math::fold_sum(stats.exp_sum);
@@ -139,6 +149,33 @@ class Reducer {
       stats.extra = -Math::fold_max(stats.shift == top ? -stats.extra : Math::splat(-INFINITY));
     }
     stats.raise_shift(top);
+  }
+
+  // Most blocks of a long row need no staging: the row's maximum so far is near enough to theirs to
+  // serve as the shift. False, with nothing changed, for a block where that or anything else fails.
+  REJECT_INLINE bool quick_block(Stats& stats, const Stored* row, int64_t k, int64_t label) const {
+    constexpr int kClasses = kBlock * kLanes;
+    if (moment == Moment::kArgmax || class_stride_ != 1 || logits_.transform.active() ||
+        width_ - k < kClasses || (label >= 0 && label < kClasses)) {
+      return false;
+    }
+    Stats sums = stats.batch();
+    V top = stats.shift;
+    for (const Stored* from = row + k; from < row + k + kClasses;) {
+      Stats batch = sums.batch();
+#pragma GCC unroll 8
+      for (int i = 0; i < kBatch; ++i, from += kLanes) {
+        prefetch(from, kPrefetchBytes);
+        V logit = In::load(from);
+        top = Math::max(top, logit);
+        batch.add(logit, false);
+      }
+      sums.add_sums(batch);
+    }
+    if (moment != Moment::kSquares && !(Math::fold_max(top - stats.shift)[0] <= 12)) return false;
+    stats.add_sums(sums);
+    stats.raise_shift(top);
+    return true;
   }
 
   template <bool fresh>
@@ -170,10 +207,7 @@ class Reducer {
     Place place{(C(label) - Math::iota()) * (C(1) / kLanes),
                 (C(classes) - Math::iota()) * (C(1) / kLanes), C(tile_.begin + k) + Math::iota(),
                 kLanes};
-    auto ahead = reinterpret_cast<uintptr_t>(from) + 2 * kBlock * kLanes * sizeof(Stored);
-    auto fetch = [ahead](int i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kLanes * sizeof(Stored)));
-    };
+    auto fetch = [from](int i) { prefetch(from + i * kLanes, kPrefetchBytes); };
     if (label >= 0 && label < classes) {
       absorb<fresh, true>(stats, block, count, top, place, fetch);
     } else {
@@ -195,12 +229,11 @@ class Reducer {
         }
         Place place{Memory<C>::load(label + i, rows) - C(k), Math::splat(C(count)),
                     Math::splat(C(tile_.begin + k)), 1};
-        uintptr_t step = class_stride_ * sizeof(Stored);
-        uintptr_t ahead = reinterpret_cast<uintptr_t>(from) + kBlockAcross * step;
-        absorb<false, true>(stats[i / kLanes], block, count, transform(block, count, top), place,
-                            [=](int j) {
-                              __builtin_prefetch(reinterpret_cast<void*>(ahead + j * step), 0, 2);
-                            });
+        auto fetch = [from, step = class_stride_ * int64_t(sizeof(Stored))](int j) {
+          prefetch(from, (kBlockAcross + j) * step);
+        };
+        top = transform(block, count, top);
+        absorb<false, true>(stats[i / kLanes], block, count, top, place, fetch);
       }
     }
     for (int64_t i = 0; i < tile_.count; i += kLanes) {

@@ -38,7 +38,14 @@ struct Simd {
   using V = Value;
 
   static REJECT_INLINE V splat(C x) { return x - V{}; }
-  static REJECT_INLINE V max(V a, V b) { return b > a ? b : a; }
+  static REJECT_INLINE V max(V a, V b) {
+#if defined(__AVX512F__)  // GCC would compare, then blend
+    if constexpr (kSingle) return _mm512_maskz_max_ps(0xffff, b, a);
+#elif defined(__AVX2__)
+    if constexpr (kSingle) return _mm256_max_ps(b, a);
+#endif
+    return b > a ? b : a;
+  }
   static REJECT_INLINE V iota() { return iota(Lanes{}); }
 
   // Relative error 2e-7 in float32, beyond the rounding of x / ln 2. exp(0) is exactly 1.
@@ -52,7 +59,7 @@ struct Simd {
       return _mm512_maskz_scalef_pd(0xff, 1 + exp2m1(_mm512_reduce_pd(t, kFloor)), t);
     }
 #else
-    t = max(t, splat(-kBias));  // an exponent field of 0 makes the result 0
+    t = max(t, splat(C(0.5) - kBias));  // an exponent field of 0 makes the result 0
     V floor = t - C(0.5) + (kRounder + kBias + 1);
     V power = V((Bits(floor) - 1) << kMantissaBits);
     return power + power * exp2m1(t - (floor - (kRounder + kBias + 1)));

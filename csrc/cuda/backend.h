@@ -1,0 +1,33 @@
+// The CUDA backend: chooses launch shapes and queues kernels. It never waits for the device.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <tuple>
+
+#include "core/problem.h"
+
+namespace reject_ops::cuda {
+
+// Why the kernels cannot run on a device; empty when they can.
+std::string probe(int device);
+
+class Backend {
+ public:
+  using Allocate = std::function<uintptr_t(int64_t bytes)>;  // from PyTorch's allocator
+  using Args = std::tuple<int, uintptr_t, Allocate>;         // device, stream, workspace
+
+  explicit Backend(const Args& args);
+
+  void reduce(const Logits&, const Labels&, const Table&) const;
+  // Always true: a target, a cost or q out of range asserts on the device.
+  bool forward(const Logits*, const Labels&, const Table&, Dtype, const Objective&,
+               const Losses&) const;
+  void expand(const Logits&, const Labels&, const Table&, const Gradient&) const;
+
+ private:
+  uintptr_t stream_;
+  const Allocate& allocate_;
+};
+
+}  // namespace reject_ops::cuda

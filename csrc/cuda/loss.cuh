@@ -1,0 +1,76 @@
+// Applies Phi to the table, a row to a thread, and sums the losses without atomics.
+#pragma once
+
+#undef NDEBUG  // the assertions are how bad input is reported
+#include <cassert>
+
+#include "core/phi.h"
+#include "cuda/threads.cuh"
+
+namespace reject_ops::cuda {
+
+struct Sums {
+  double loss, weight;
+
+  __device__ Sums over_block() const {
+    return {group_sum(loss, kThreads), group_sum(weight, kThreads)};
+  }
+};
+
+// One block finishes `losses` itself. Several leave their sums in `of_block` for sum_blocks.
+template <class C>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    apply_phi(const Objective objective, const Labels labels, const Table table,
+              const Losses losses, Sums* of_block) {
+  const C q = objective.q.at<C>(0);
+  const C* reject_logit = objective.reject_logit ? static_cast<const C*>(objective.reject_logit)
+                                                 : table.field<C>(kTail);
+  Sums sums{0, 0};
+  for (int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x; row < table.rows;
+       row += int64_t{gridDim.x} * kThreads) {
+    auto field = [&](Field index) -> C& { return table.field<C>(index)[row]; };
+    RowLoss<Math<C>> result{};
+    C weight = 0;
+    if (!labels.ignored(row)) {
+      const int64_t target = labels.target[row];
+      const C cost = objective.cost.at<C>(row);
+      assert(target >= 0 && target < objective.classes &&
+             "reject_ops: target must be in [0, K - 1] or equal ignore_index. The last column is "
+             "the reject logit, not a class: a model for K classes needs K + 1 outputs");
+      assert(cost >= 0 && cost <= 1 && "reject_ops: cost must be in [0, 1]");
+      assert(q >= 0 && q <= 1 && "reject_ops: q must be in [0, 1]");
+      weight = objective.class_weight ? static_cast<const C*>(objective.class_weight)[target] : 1;
+      result = RowLoss<Math<C>>::of(objective, q,
+                                    {field(kShift), field(kExpSum), field(kExtra), field(kLabel),
+                                     reject_logit[row], objective.mass<C>(cost)});
+    }
+    field(kExpSum) = result.d_exp_sum * weight;
+    field(kExtra) = result.d_extra * weight;
+    field(kLabel) = result.d_label * weight;
+    field(kTail) = result.d_reject * weight;
+    if (losses.per_row) static_cast<C*>(losses.data)[row] = result.loss * weight;
+    sums.loss += result.loss * weight;
+    sums.weight += weight;
+  }
+  sums = sums.over_block();
+  if (threadIdx.x != 0) return;
+  if (gridDim.x == 1) {
+    losses.finish<C>(sums.loss, sums.weight);
+  } else {
+    of_block[blockIdx.x] = sums;
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    sum_blocks(const Sums* of_block, const int blocks, const Losses losses) {
+  Sums sums{0, 0};
+  for (int block = threadIdx.x; block < blocks; block += kThreads) {
+    sums.loss += of_block[block].loss;
+    sums.weight += of_block[block].weight;
+  }
+  sums = sums.over_block();
+  if (threadIdx.x == 0) losses.finish<C>(sums.loss, sums.weight);
+}
+
+}  // namespace reject_ops::cuda

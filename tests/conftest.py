@@ -1,0 +1,82 @@
+import dataclasses
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import reject_ops
+from reject_ops import _backends, _chunks, _native
+
+# Set by native/check.py: a folder of sanitized modules, and "1" to send CPU tensors to its _cuda.
+if folder := os.environ.get("REJECT_OPS_TEST_MODULES"):
+    reject_ops.__path__.insert(0, folder)
+EMULATED = os.environ.get("REJECT_OPS_TEST_EMULATE_CUDA") == "1"
+
+if reason := _backends.problem("cpu", None):
+    pytest.exit(f"the kernels under test were not built: {reason}", returncode=1)
+INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else _backends.modules["cpu"].instruction_sets()
+if EMULATED:
+    assert not _backends.problem("cuda", None)
+    _native._launch = lambda kernel, like, *args: _native.launch_on_stream(kernel, like, 0, *args)
+    _chunks.CPU_TILING = _chunks.GPU_TILING._replace(classes=2048)
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starves other workers
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+@dataclasses.dataclass
+class Backend:
+    name: str  # for `backend=`
+    device: str
+    launches: list  # of the kernels so far
+
+    def ran(self, *kernels):
+        """Whether exactly the fused backends launched these kernels."""
+        if self.name == "reference":
+            return not self.launches
+        return set(kernels) <= set(self.launches)
+
+
+def make_backend(which, monkeypatch):
+    launches, launch = [], _native._launch
+    monkeypatch.setattr(_native, "_launch", lambda *args: launches.append(args[0]) or launch(*args))
+    if which in INSTRUCTION_SETS:
+        monkeypatch.setattr(_native, "instruction_set", INSTRUCTION_SETS.index(which))
+    name = "reference" if which == "reference" else "fused"
+    return Backend(name, "cuda" if which == "cuda" else "cpu", launches)
+
+
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS, CUDA])
+def backend(request, monkeypatch):
+    """The reference, and every set of kernels that this machine runs."""
+    return make_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["reference", INSTRUCTION_SETS[0], CUDA])
+def default_backend(request, monkeypatch):
+    """For what does not depend on the instruction set."""
+    return make_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,154 @@
+"""The formula in float64, written apart from the package, and comparisons with it."""
+
+import subprocess
+import sys
+
+import torch
+import torch.nn.functional as F
+
+from reject_ops import linear_reject_loss, reject_loss
+
+PHIS = ["ce", "gce", "mae", "squared", "least_squares"]
+SOFTMAX_PHIS = PHIS[:4]
+DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+REDUCTIONS = ["mean", "sum", "none"]
+INF, NAN = float("inf"), float("nan")
+
+
+def phi_of(u, j, phi, q, smoothing):
+    if callable(phi):
+        return phi(u, j)
+    if phi in ("squared", "least_squares"):
+        scores = u.softmax(-1) if phi == "squared" else u
+        return (scores - (torch.arange(u.shape[-1]) == j[:, None]).double()).square().sum(-1)
+    log_p = u.log_softmax(-1)
+    picked = log_p.gather(-1, j[:, None])[:, 0]
+    q = {"ce": 0, "mae": 1, "gce": 0.7 if q is None else q}[phi]
+    if q:
+        return (1 - (q * picked).exp()) / q
+    return -(1 - smoothing) * picked - smoothing * log_p.mean(-1) if smoothing else -picked
+
+
+def loss(
+    input, target, cost, *, phi="ce", q=None, reject_logit=None, dim=1, weight=None,
+    ignore_index=-100, reduction="mean", label_smoothing=0.0,
+):  # fmt: skip
+    u = input.double().movedim(dim if input.dim() > 1 else 0, -1)
+    if reject_logit is not None:
+        u = torch.cat([u, reject_logit.double()[..., None]], -1)
+    classes = u.shape[-1] - 1
+    counted = target.long() != ignore_index
+    y = torch.where(counted, target.long(), 0).flatten()
+    u = torch.where(counted[..., None], u, 0).reshape(-1, classes + 1)
+    mass = torch.where(counted, 1 - torch.as_tensor(cost, dtype=torch.float64), 0).flatten()
+    rejecting = phi_of(u, torch.full_like(y, classes), phi, q, label_smoothing)
+    rejecting = torch.where((mass == 0) & rejecting.isinf(), 0, rejecting)
+    weights = counted.flatten().double() * (1 if weight is None else weight.double()[y])
+    losses = weights * (phi_of(u, y, phi, q, label_smoothing) + mass * rejecting)
+    if reduction == "none":
+        return losses.reshape(target.shape)
+    return losses.sum() / weights.sum() if reduction == "mean" else losses.sum()
+
+
+def linear_logits(input, linear_weight, linear_bias=None, logit_scale=1.0, softcap=None):
+    bias = None if linear_bias is None else linear_bias.double()
+    z = F.linear(input.double(), linear_weight.double(), bias) * logit_scale
+    return torch.where(z == -INF, z.detach(), softcap * (z / softcap).tanh()) if softcap else z
+
+
+def linear_loss(
+    input, linear_weight, target, cost, *, linear_bias=None, logit_scale=1.0, softcap=None,
+    anchored=False, scratch_bytes=None, **options,
+):  # fmt: skip
+    input = torch.where((target != options.get("ignore_index", -100))[..., None], input, 0)
+    z = linear_logits(input, linear_weight, linear_bias, logit_scale, softcap)
+    if anchored:
+        options["reject_logit"] = options["reject_logit"] + z.logsumexp(-1)
+    return loss(z, target, cost, dim=-1, **options)
+
+
+def problem(rows=6, classes=5, dtype=torch.float32, spread=3.0):
+    """Logits with a reject column, and targets."""
+    return (torch.randn(rows, classes + 1) * spread).to(dtype), torch.randint(classes, (rows,))
+
+
+def peaked(u, y, probability=0.999):
+    """Raises each label's logit until it has that probability."""
+    u = u.double().scatter(1, y[:, None], -INF)
+    odds = torch.tensor(probability, dtype=torch.float64).logit()
+    return u.scatter(1, y[:, None], u.logsumexp(1, keepdim=True) + odds)
+
+
+def moved(value, device):
+    """With its strides and storage offset."""
+    if not isinstance(value, torch.Tensor) or value.device.type == device:
+        return value
+    storage = value.new_empty(0).set_(value.untyped_storage()).to(device)
+    return storage.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def assert_near(got, want, tolerance=None):
+    """In norm: 1e-5 for float32. Half precision: each entry within one rounding, beyond that."""
+    assert got.shape == want.shape
+    dtype, got, want = got.dtype, got.detach().cpu().double(), want.detach().cpu().double()
+    finite = want.isfinite()
+    torch.testing.assert_close(got[~finite], want[~finite], equal_nan=True)
+    error, size = (got - want)[finite].abs(), want[finite].abs()
+    if dtype.itemsize == 2 and tolerance is None:
+        info = torch.finfo(dtype)
+        error = (error - info.eps / 2 * size.clamp(min=info.tiny)).clamp(min=0)
+    tolerance = tolerance or (1e-9 if dtype == torch.float64 else 1e-5)
+    assert error.norm() <= tolerance * size.norm() + 1e-36, (error.norm() / size.norm()).item()
+
+
+def value_and_gradients(function, arguments, wanted, upstream):
+    arguments = dict(arguments)
+    leaves = [arguments[name].detach().requires_grad_() for name in wanted]
+    value = function(**arguments | dict(zip(wanted, leaves, strict=True)))
+    upstream = moved(torch.as_tensor(upstream, dtype=value.dtype), value.device.type)
+    return value, *torch.autograd.grad(value, leaves, upstream.expand(value.shape))
+
+
+def compare(backend, ours, theirs, arguments, wanted, upstream, tolerance=None):
+    wanted = [name for name in wanted if isinstance(arguments.get(name), torch.Tensor)]
+    placed = {name: moved(value, backend.device) for name, value in arguments.items()}
+    got = value_and_gradients(ours, placed | {"backend": backend.name}, wanted, upstream)
+    exact = arguments | {name: arguments[name].double() for name in wanted}
+    want = value_and_gradients(theirs, exact, wanted, upstream)
+    assert got[0].dtype == torch.promote_types(arguments["input"].dtype, torch.float32)
+    assert [g.dtype for g in got[1:]] == [arguments[name].dtype for name in wanted]
+    for ours, theirs in zip(got, want, strict=True):
+        assert_near(ours, theirs, tolerance)
+    return [tensor.detach().cpu() for tensor in got]
+
+
+def check(backend, input, target, cost=0.2, upstream=1.0, also=(), **options):
+    """Compares reject_loss and its gradients with the formula, and returns them."""
+    arguments = {"input": input, "target": target, "cost": cost, **options}
+    wanted = ["input", "reject_logit", *also]
+    results = compare(backend, reject_loss, loss, arguments, wanted, upstream)
+    assert backend.ran("expand")
+    return results
+
+
+def check_linear(
+    backend,
+    input,
+    linear_weight,
+    target,
+    cost=0.2,
+    upstream=1.0,
+    also=(),
+    tolerance=None,
+    **options,
+):
+    arguments = {"input": input, "linear_weight": linear_weight, "target": target, "cost": cost}
+    wanted = ["input", "linear_weight", "linear_bias", "reject_logit", *also]
+    return compare(
+        backend, linear_reject_loss, linear_loss, arguments | options, wanted, upstream, tolerance
+    )
+
+
+def run_python(code, **options):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)

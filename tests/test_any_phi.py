@@ -1,0 +1,136 @@
+"""Losses of the user's own, probability targets, row statistics and deferral."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import INF, NAN, PHIS, REDUCTIONS, assert_near, check, problem
+from torch import nn
+
+from reject_ops import (
+    FromLogProb,
+    defer_loss,
+    linear_reject_loss,
+    predict_deferral,
+    reject_loss,
+    row_statistics,
+)
+
+FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)
+
+
+def assert_same_with_gradient(got, want, *leaves):
+    assert_near(got, want)
+    upstream = torch.randn(want.shape)
+    found = (torch.autograd.grad(v, leaves, upstream.to(v), retain_graph=True) for v in (got, want))
+    for pair in zip(*found, strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_function_of_log_p_runs_fused(backend, dtype, reduction):
+    u, y = problem(6, 300, dtype)
+    u[0], y[0] = NAN, -100
+    check(backend, u, y, torch.rand(6), phi=FOCAL, reduction=reduction, weight=torch.rand(300))
+    check(backend, u[:, :-1], y, phi=FOCAL, reduction=reduction, reject_logit=u[:, -1])
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_any_callable(reduction):
+    u, y = torch.randn(3, 6, 4), torch.randint(5, (3, 4))
+    u[0, :, 0], y[0, 0] = NAN, -100
+    options = {
+        "phi": nn.MultiMarginLoss(reduction="none"),
+        "reduction": reduction,
+        "weight": torch.rand(5),
+    }
+    want = oracle.loss(u.requires_grad_(), y, 0.2, **options)
+    assert_same_with_gradient(reject_loss(u, y, 0.2, **options), want, u)
+    assert_same_with_gradient(linear_reject_loss(u.mT, torch.eye(6), y, 0.2, **options), want, u)
+
+
+def test_a_callable_that_cannot_work_is_named():
+    u, y = problem()
+    with pytest.raises(ValueError, match="reduction='none'"):
+        reject_loss(u, y, 0.2, phi=nn.MultiMarginLoss())
+    with pytest.raises(ValueError, match="elementwise"):
+        reject_loss(u, y, 0.2, phi=FromLogProb(torch.mean))
+    with pytest.raises(RuntimeError, match="whole rows"):
+        reject_loss(u, y, 0.2, phi=nn.MultiMarginLoss(reduction="none"), backend="fused")
+
+
+@pytest.mark.parametrize(
+    "options", [{"phi": phi} for phi in [*PHIS, FOCAL]] + [{"label_smoothing": 0.1}]
+)
+def test_probability_targets_give_the_expected_loss(options):
+    u, probs = (
+        torch.randn(3, 6, 4, requires_grad=True),
+        torch.rand(3, 5, 4).softmax(1).requires_grad_(),
+    )
+    cost, options = torch.rand(3, 4), options | {"weight": torch.rand(5), "reduction": "none"}
+    each = [oracle.loss(u, torch.full((3, 4), k), cost, **options) for k in range(5)]
+    want = (torch.stack(each, 1) * probs).sum(1)
+    assert_same_with_gradient(reject_loss(u, probs, cost, **options), want, u, probs)
+    assert_same_with_gradient(
+        linear_reject_loss(u.mT, torch.eye(6), probs.mT, cost, **options), want, u
+    )
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_probability_targets_reduce_as_cross_entropy(reduction):
+    u, probs, weight = torch.randn(7, 6), torch.rand(7, 5).softmax(1), torch.rand(6)
+    want = F.cross_entropy(u, F.pad(probs, (0, 1)), weight, reduction=reduction)
+    assert_near(reject_loss(u, probs, 1.0, weight=weight[:-1], reduction=reduction), want)
+
+
+@pytest.mark.parametrize("phi", oracle.SOFTMAX_PHIS)
+def test_probability_targets_pass_over_masked_classes(phi):
+    u, y = problem()
+    u[:, 0], y = -INF, y.clamp(min=1)
+    got = reject_loss(u.requires_grad_(), F.one_hot(y, 5).float(), 0.2, phi=phi)
+    assert_same_with_gradient(got, oracle.loss(u, y, 0.2, phi=phi), u)
+
+
+@pytest.mark.parametrize("tail", [0, 1, 3])
+def test_row_statistics(backend, tail):
+    u, y = torch.randn(4, 70, 5, requires_grad=True), torch.randint(67, (4, 5))
+    placed, options = u.to(backend.device), {"tail": tail, "backend": backend.name}
+    z_loss = row_statistics(placed, **options).logsumexp().square()
+    assert_same_with_gradient(z_loss, u.double().logsumexp(1).square(), u)
+
+    row, log_p = (
+        row_statistics(placed, y.to(backend.device), moment="sum", **options),
+        u.double().log_softmax(1),
+    )
+    want = torch.cat([log_p.gather(1, y[:, None]), log_p[:, 70 - tail :]], 1)
+    assert_same_with_gradient(torch.stack(row.log_probs(), 1), want, u)
+    assert_same_with_gradient(
+        row.extra / (70 - tail) + row.shift - row.logsumexp(), log_p[:, : 70 - tail].mean(1), u
+    )
+    assert backend.ran("reduce", "expand")
+
+
+@pytest.mark.parametrize("experts", [1, 3])
+@pytest.mark.parametrize("alpha", [1.0, 0.3, 0.0])
+def test_deferral(backend, experts, alpha):
+    u, y = torch.randn(40, 3 + experts, requires_grad=True), torch.randint(3, (40,))
+    answers, y[0] = torch.randint(3, (40, experts)), -100
+    right, log_p = answers == y[:, None], u.double().log_softmax(1)
+    share = torch.where(right.any(1), alpha, 1.0) * (y >= 0)
+    want = (-share * log_p[range(40), y.clamp(min=0)] - (right * log_p[:, 3:]).sum(1)).sum() / 39
+    for expert in (answers.squeeze(1), right):
+        placed = (t.to(backend.device) for t in (u, y, expert))
+        assert_same_with_gradient(defer_loss(*placed, alpha=alpha, backend=backend.name), want, u)
+    assert backend.ran("reduce", "expand")
+    if (experts, alpha) == (1, 1):
+        assert_near(reject_loss(u, y, ~right[:, 0]), want)
+
+
+@pytest.mark.parametrize("rows", [5, 5000])
+def test_deferral_decisions(rows):
+    u = torch.randn(rows, 7)
+    decision, expert = predict_deferral(u, experts=3)
+    assert torch.equal(decision.rejected, u.argmax(1) >= 4)
+    assert torch.equal(decision.label, u[:, :4].argmax(1))
+    assert torch.equal(expert, u[:, 4:].argmax(1))

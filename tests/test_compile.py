@@ -1,0 +1,130 @@
+"""Whole training steps under torch.compile."""
+
+import re
+
+import pytest
+import torch
+from oracle import assert_near, problem
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
+
+import reject_ops
+from reject_ops import FromLogProb, RejectHead, RejectLoss, linear_reject_loss, reject_loss
+from reject_ops._operators import REVISION
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Model(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.body, self.out = kind, nn.Linear(8, 16), nn.Linear(16, 101)
+        self.loss, self.head = RejectLoss(0.5, phi="gce"), RejectHead(16, 100, 0.5, phi="gce")
+
+    def forward(self, x, y, cost, q):
+        hidden = self.body(x).tanh()
+        if self.kind == "function":
+            return reject_loss(self.out(hidden), y, cost, phi="gce", q=q)
+        if self.kind == "linear":
+            layer = {"linear_bias": self.out.bias, "softcap": 5.0, "phi": "gce", "q": q}
+            return linear_reject_loss(hidden, self.out.weight, y, cost, **layer)
+        return (
+            self.loss(self.out(hidden), y, cost)
+            if self.kind == "module"
+            else self.head(hidden, y, cost)
+        )
+
+
+def step(model, *arguments):
+    model.zero_grad()
+    loss = model(*arguments)
+    (3 * loss).backward()
+    return loss, torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+
+def batch(rows, device):
+    y = torch.randint(100, (rows,), device=device)
+    y[: rows % 3] = -100
+    return torch.randn(rows, 8, device=device), y
+
+
+KINDS = ["function", "module", "linear", "head"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_inductor_runs_the_kernels_and_copies_no_logits(device, kind):
+    model, arguments = Model(kind).to(device), (*batch(37, device), 0.2, 0.6)
+    got, sources = run_and_get_code(step, torch.compile(model, fullgraph=True), *arguments)
+    for pair in zip(got, step(model, *arguments), strict=True):
+        assert_near(*pair)
+    code, fused = "\n".join(sources), kind in ("linear", "head")
+    calls = re.findall(r"= torch\.ops\.reject_ops\.(loss|expand|linear_\w+)", code)
+    assert calls == (["linear_loss"] if fused else ["loss", "expand"])
+    assert len(re.findall(r"empty_strided_\w+\(\(37, 10[01]\)", code)) == (0 if fused else 1)
+    assert f"revision={REVISION}" in code  # or a cached backward formula could outlive its source
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_graph_serves_changing_rows_cost_and_q(device, kind):
+    model, counter = Model(kind).to(device), CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    for i in range(12):
+        model.loss.q = model.head.q = q = 0.06 * i + 0.03
+        arguments = (*batch(20 + i, device), 0.9 - 0.07 * i, q)
+        for pair in zip(step(compiled, *arguments), step(model, *arguments), strict=True):
+            assert_near(*pair)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_a_changing_cost_does_not_recompile_by_default(backend):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(reject_loss, fullgraph=True, backend=counter)
+    u, y = problem()
+    for i in range(12):
+        options = {"cost": i / 11, "phi": "gce", "q": 1 - i / 11, "backend": backend}
+        assert_near(compiled(u, y, **options), reject_loss(u, y, **options))
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("backend", ["fused", "reference"])
+def test_bad_values_raise_when_compiled(backend):
+    compiled = torch.compile(reject_loss, fullgraph=True, backend="aot_eager")
+    u, y = problem()
+    with pytest.raises(IndexError, match="reject logit"):
+        compiled(u, y * 0 + 5, 0.2, backend=backend)
+    with pytest.raises(ValueError, match="cost must be"):
+        compiled(u, y, 1.5, backend=backend)
+
+
+FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)
+CALLS = {
+    "transposed": lambda u, y: reject_loss(
+        u.t(), y, u[0].detach().sigmoid(), dim=0, reduction="none"
+    ),
+    "separate": lambda u, y: reject_loss(
+        u.bfloat16(), y, 0.2, reject_logit=u[:, 0], label_smoothing=0.1
+    ),
+    "focal": lambda u, y: reject_loss(u, y, 0.2, phi=FOCAL),
+    "linear_focal": lambda u, y: linear_reject_loss(u, u.cos(), y, 0.2, phi=FOCAL),
+    "linear_none": lambda u, y: linear_reject_loss(u, u.cos(), y, 0.2, reduction="none"),
+    "soft": lambda u, y: reject_loss(u, u[:, 1:].softmax(1), 0.2),
+    "defer": lambda u, y: reject_ops.defer_loss(u, y, y * 0),
+    "z_loss": lambda u, y: reject_ops.row_statistics(u).logsumexp().square(),
+    "risk": lambda u, y: u.sum() * reject_ops.zero_one_c_risk(reject_ops.predict(u), y, 0.2),
+    "decide": lambda u, y: u * reject_ops.linear_predict(u, u.cos()).margin,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_other_entry_points_make_one_graph(device, name):
+    u, y = (t.to(device) for t in problem())
+    call, results = CALLS[name], []
+    for function in (torch.compile(call, fullgraph=True, backend="aot_eager"), call):
+        value = function(u.requires_grad_(), y)
+        results.append((value, *torch.autograd.grad(value.sum(), u)))
+    torch.testing.assert_close(*results)

@@ -1,0 +1,126 @@
+"""Decisions, and what is fitted for them on validation data."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import INF, NAN
+
+from reject_ops import (
+    CorrectnessRejector,
+    accepted_error,
+    chow,
+    fit_offset,
+    fit_temperature,
+    predict,
+    predict_proba,
+    ramp,
+    reject_rate,
+    zero_one_c_risk,
+)
+from reject_ops.decisions import decide
+
+
+@pytest.mark.parametrize("copies", [1, 3000])
+@pytest.mark.parametrize("separate", [False, True])
+def test_ties_and_nan_reject(device, copies, separate):
+    rows = [[1, 2, 0], [1, 0, 3], [2, 1, 2], [0, NAN, -1], [0, 1, NAN], [0, INF, 1], [0, 1, -INF]]
+    u = torch.tensor(rows, device=device).repeat(copies, 1)
+    label, rejected, margin = predict(u[:, :2], reject_logit=u[:, 2]) if separate else predict(u)
+    assert label[:3].tolist() == [1, 0, 0] and label.max() == 1
+    assert rejected[:7].tolist() == [False, True, True, True, True, False, False]
+    want = torch.tensor([-2, 2, 0, NAN, NAN, -INF, -INF], device=device)
+    torch.testing.assert_close(margin[:7], want, equal_nan=True)
+
+
+def test_chow_answers_only_above_one_minus_the_cost():
+    probs = torch.tensor([[0.8, 0.2], [0.19, 0.81], [0.5, 0.5]])
+    assert chow(probs, 0.2).rejected.tolist() == [True, False, True]
+    assert chow(probs, torch.tensor([1.0, 0.0, 0.6])).rejected.tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="probs must be"):
+        chow(probs * 5, 0.2)
+
+
+def test_probabilities_that_cannot_be_recovered_raise():
+    for options in ({"phi": "mae"}, {"phi": "gce", "q": 1.0}):
+        with pytest.raises(ValueError, match="can be recovered for"):
+            predict_proba(torch.randn(2, 3), **options)
+    assert predict_proba(-torch.ones(1, 3), phi="least_squares").tolist() == [[0.5, 0.5]]
+
+
+@pytest.mark.parametrize("temperature", [0.2, 1.0, 8.0])
+def test_the_temperature_is_found(temperature):
+    logits = torch.randn(20000, 6) * 2
+    logits[:, 0] = -INF
+    y = logits.softmax(1).multinomial(1)[:, 0]
+    logits[0], y[0] = NAN, -100
+    with torch.inference_mode():
+        assert fit_temperature(logits * temperature, y.clone()) == pytest.approx(
+            temperature, rel=0.05
+        )
+
+
+def test_separable_data_gives_a_finite_temperature():
+    assert 0 < fit_temperature(torch.eye(3), torch.arange(3)) < 0.2
+
+
+@given(
+    rows=st.lists(
+        st.tuples(st.sampled_from([-INF, -3, 0, 1, 1 + 2**-23, 2.5, INF, NAN]), st.booleans()),
+        min_size=1,
+    ),
+    level=st.sampled_from([0.0, 0.2, 0.5, 1.0]),
+)
+def test_offsets_are_the_best_that_any_threshold_gives(rows, level):
+    margin, wrong = (torch.tensor(column) for column in zip(*rows, strict=True))
+    y, decision = wrong.long(), decide(wrong.long() * 0, margin.float())
+    every = [decision.shifted(-t) for t in (-INF, -3, 0, 1, 1 + 2**-23, 2.5, 3)]
+
+    def fitted(**goal):
+        return decision.shifted(fit_offset(decision, y, **goal))
+
+    def answered(d):
+        return int((~d.rejected).sum())
+
+    cost = torch.rand(len(y)) * level
+    best = min(zero_one_c_risk(d, y, cost) for d in every)
+    assert zero_one_c_risk(fitted(cost=cost), y, cost) == pytest.approx(best, abs=1e-6)
+    within = [answered(d) for d in every if not accepted_error(d, y) > level]
+    assert answered(fitted(accepted_error=level)) == max(within)
+    if enough := [answered(d) for d in every if answered(d) / len(y) >= level]:
+        assert answered(fitted(coverage=level)) == min(enough)
+    else:
+        with pytest.raises(ValueError, match="out of reach"):
+            fitted(coverage=level)
+
+
+def test_an_offset_needs_one_goal_and_some_rows():
+    decision, y = predict(torch.randn(4, 3)), torch.zeros(4, dtype=torch.long)
+    with pytest.raises(ValueError, match="exactly one"):
+        fit_offset(decision, y, 0.2, coverage=0.5)
+    with pytest.raises(ValueError, match="at least one row"):
+        fit_offset(decision, y - 100, 0.2)
+
+
+def test_ramp():
+    assert [ramp(step, 4, 1.0, 0.2) for step in (0, 2, 4, 9)] == pytest.approx([1, 0.6, 0.2, 0.2])
+
+
+@pytest.mark.parametrize("signal", [0.0, 2.0])
+def test_the_rejector_uses_the_hidden_state_only_where_it_helps(signal):
+    hidden, confidence, label = (
+        torch.randn(8000, 50) + 3,
+        torch.rand(8000),
+        torch.zeros(8000).long(),
+    )
+    chance = (confidence.logit() + signal * (hidden[:, 0] - 3)).sigmoid()
+    y = (torch.rand(8000) > chance).long()
+    rejector = CorrectnessRejector(50)
+    before = rejector(hidden, confidence, label, 0.3)
+    assert torch.equal(before.rejected, confidence <= 0.7)
+    with torch.inference_mode():
+        rejector.fit(hidden[:2000].clone(), confidence[:2000].clone(), y[:2000] == 0)
+    after = rejector(hidden, confidence, label, 0.3)
+    regret = torch.where(after.rejected, 0.3, 1 - chance) - (1 - chance).clamp(max=0.3)
+    assert regret.mean() < (3e-3 if signal else 5e-4)
+    assert 0.3 < reject_rate(after, y) < 0.9

@@ -1,0 +1,27 @@
+"""Sharded classes, DDP and FSDP2 on real gloo groups over loopback. See distributed_checks.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_rank_matches_one_process(tmp_path, ranks):
+    script = Path(__file__).with_name("distributed_checks.py")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    logs = [tmp_path / f"{rank}.log" for rank in range(ranks)]
+    processes = []
+    try:
+        for rank, log in enumerate(logs):
+            command = [sys.executable, script, tmp_path / "store", str(rank), str(ranks)]
+            with log.open("w") as out:
+                processes.append(subprocess.Popen(command, stdout=out, stderr=out, env=environment))
+        codes = [process.wait(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    for code, log in zip(codes, logs, strict=True):
+        assert code == 0 and "passed metrics" in log.read_text(), log.read_text()
