@@ -21,7 +21,8 @@ def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -
 
 
 def check_floats(name: str, value: Tensor, device: torch.device | None = None) -> None:
-    check_tensor(name, value, device)
+    if type(value) is not Tensor or device is not None:
+        check_tensor(name, value, device)
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {value.dtype}")
     if value.layout is not torch.strided or value.is_nested:

@@ -36,23 +36,25 @@ def reference_gradients(
     return [next(found) if want else None for want in wanted]
 
 
-def objective_tensors(objective: Objective) -> list[Tensor | None]:
+def objective_tensors(objective: Objective) -> list[Any]:
     """For `save_for_backward`, which notices when one is changed in place."""
-    values = (objective.cost, objective.q, objective.weight)
-    return [None if type(value) is float else value for value in values]  # type: ignore[misc]
+    _, cost, q, weight, _, _, _ = objective
+    if weight is None and type(cost) is float and type(q) is float:
+        return []
+    return [None if type(cost) is float else cost, None if type(q) is float else q, weight]
 
 
 def objective_needs_grad(objective: Objective) -> bool:
     """The kernels have no derivative for the cost or the weights; PyTorch's Φ has."""
     cost, weight = objective.cost, objective.weight
     return (
-        (isinstance(cost, Tensor) and cost.requires_grad)
+        (type(cost) is not float and cost.requires_grad)  # type: ignore[union-attr]
         or (weight is not None and weight.requires_grad)
     ) and torch.is_grad_enabled()
 
 
 def restored(objective: Objective, saved: Sequence[Any]) -> Objective:
-    cost, q, weight = saved
+    cost, q, weight = saved or [None] * 3
     return objective._replace(
         cost=objective.cost if cost is None else cost,
         q=objective.q if q is None else q,

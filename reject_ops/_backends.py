@@ -64,7 +64,7 @@ def are_plain(*values: object) -> bool:
     """Whether these tensors' memory holds their values, and nothing watches operator calls."""
     for value in values:
         if type(value) in _PLAIN_TYPES:
-            if value.is_neg():  # type: ignore[attr-defined]
+            if value.is_neg() or value.is_meta:  # type: ignore[attr-defined]
                 return False
         elif value is not None and type(value) is not float:
             return False

@@ -10,6 +10,7 @@ from . import _autograd, _native, _operators, reference
 from ._backends import DIRECT, OPERATOR, are_plain
 from ._objective import SHIFT, TAIL, Columns, Objective
 from ._operators import COLUMNS, OBJECTIVE, REVISION, checked_rows, dense
+from ._torch_internals import bare_apply
 
 
 def _checked_expand(
@@ -144,6 +145,9 @@ class _Loss(torch.autograd.Function):
         return d_logits, d_reject, None
 
 
+_record_loss = bare_apply(_Loss)
+
+
 def _checked_forward(
     logits: Tensor, target: Tensor, reject_logit: Tensor | None, *args: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -190,4 +194,4 @@ def loss(
     outputs = _native.forward(logits, target, reject_logit, columns, objective)
     if not torch.is_grad_enabled():
         return outputs[0]
-    return _Loss.apply(logits, reject_logit, (target, columns, objective, outputs))
+    return _record_loss(logits, reject_logit, (target, columns, objective, outputs))

@@ -17,6 +17,7 @@ from ._objective import MOMENTS, PHIS, TAIL, Columns, Objective, compute_dtype
 MAX_DIMS = 5  # the classes, and kMaxRowDims in csrc/core/problem.h
 _HUGE_PAGE_BYTES = 1 << 22
 _DTYPES = {dtype: code for code, dtype in enumerate(FLOATS)}
+_MOMENTS = {moment: code for code, moment in enumerate(MOMENTS)}
 
 instruction_set = 0  # an index into _cpu.instruction_sets(), which lists the best first
 
@@ -46,10 +47,6 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
     return fresh
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _per_row(value: float | Tensor) -> tuple[int, int, float]:
     if type(value) is float:
         return 0, 0, value
@@ -58,12 +55,10 @@ def _per_row(value: float | Tensor) -> tuple[int, int, float]:
 
 def _read(logits: Tensor, target: Tensor | None, columns: Columns) -> tuple[Any, Any]:
     dim, tail, moment, ignore_index, first_class, scale, softcap = columns
+    address, dtype, code = logits.data_ptr(), _DTYPES[logits.dtype], _MOMENTS[moment]
     return (
-        (
-            *(logits.data_ptr(), _DTYPES[logits.dtype], logits.shape, logits.stride()),
-            *(dim, tail, scale, softcap, MOMENTS.index(moment)),
-        ),
-        (_address(target), ignore_index, first_class),
+        (address, dtype, logits.shape, logits.stride(), dim, tail, scale, softcap, code),
+        (0 if target is None else target.data_ptr(), ignore_index, first_class),
     )
 
 
@@ -83,8 +78,9 @@ def new_gradient(logits: Tensor) -> Tensor:
 def new_loss(like: Tensor, target: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
     """Room for the loss, its table of derivatives and the mean's divisor."""
     shape = target.shape
-    table = like.new_empty((TAIL + 1, *shape), dtype=compute_dtype(like.dtype))
-    return table.new_empty(shape if reduction == "none" else ()), table, table.new_empty(())
+    table = like.new_empty(size=(TAIL + 1, *shape), dtype=compute_dtype(like.dtype))
+    divisor = table.new_empty(size=())
+    return table.new_empty(shape) if reduction == "none" else torch.empty_like(divisor), table, divisor
 
 
 def reduce(
@@ -108,20 +104,19 @@ def _forward(
     divisor: Tensor,
 ) -> None:
     phi, cost, q, weight, _, reduction, smoothing = objective
-    valid = _launch(
+    reject = 0 if reject_logit is None else reject_logit.data_ptr()
+    weights = 0 if weight is None else weight.data_ptr()
+    if not _launch(
         "forward",
         table,
-        *read,
+        read[0],
+        read[1],
         table.data_ptr(),
         target.numel(),
         _DTYPES[table.dtype],
-        (
-            *(PHIS.index(phi), classes, smoothing, _per_row(cost), _per_row(q)),
-            *(_address(reject_logit), _address(weight)),
-        ),
+        (PHIS.index(phi), classes, smoothing, _per_row(cost), _per_row(q), reject, weights),
         (loss.data_ptr(), reduction == "none", reduction == "mean", divisor.data_ptr()),
-    )
-    if not valid:
+    ):
         _ranges.checked_for(objective, target, classes)
         raise RuntimeError("target, cost or q was changed while the loss was reading it")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import _backends
 from . import _torch_internals as internals
@@ -56,11 +57,16 @@ def define(
             return operator(*args)
 
     def record(*args: Any, revision: int = 0) -> Any:
-        if autograd is not None:
-            return autograd(unrecorded, *args)
-        if torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args):
+        if not (torch.is_grad_enabled() or internals.is_transformed()):
+            return unrecorded(*args)
+        tensors = [value for value in args if isinstance(value, Tensor)]
+        if internals.is_transformed() and any(unpack_dual(t).tangent is not None for t in tensors):
+            raise RuntimeError(f"reject_ops::{name} does not support forward-mode derivatives")
+        if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
+            return unrecorded(*args)
+        if autograd is None:
             raise RuntimeError(f"reject_ops::{name} has no derivative")
-        return unrecorded(*args)
+        return autograd(unrecorded, *args)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, record, "Autograd")

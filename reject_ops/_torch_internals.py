@@ -20,6 +20,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without its preparations for torch.func, a tenth of a small loss's time."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def graph_is_retained() -> bool:
     """Whether the running backward pass may be repeated."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -65,19 +65,26 @@ def test_inductor_runs_the_kernels_and_copies_no_logits(device, kind):
     calls = re.findall(r"= torch\.ops\.reject_ops\.(loss|expand|linear_\w+)", code)
     assert calls == (["linear_loss"] if fused else ["loss", "expand"])
     assert len(re.findall(r"empty_strided_\w+\(\(37, 10[01]\)", code)) == (0 if fused else 1)
-    assert f"revision={REVISION}" in code  # or a cached backward formula could outlive its source
+
+
+def test_the_graph_that_caches_are_keyed_on_names_the_source_revision():
+    """Or a cached backward formula could outlive its source."""
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(reject_loss, backend=counter)(*problem(), 0.2)
+    assert f"revision = {REVISION}" in counter.graphs[0].code
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_graph_serves_changing_rows_cost_and_q(device, kind):
-    model, counter = Model(kind).to(device), CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
+    model = Model(kind).to(device)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for i in range(12):
         model.loss.q = model.head.q = q = 0.06 * i + 0.03
         arguments = (*batch(20 + i, device), 0.9 - 0.07 * i, q)
-        for pair in zip(step(compiled, *arguments), step(model, *arguments), strict=True):
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            got = step(compiled, *arguments)
+        for pair in zip(got, step(model, *arguments), strict=True):
             assert_near(*pair)
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("backend", ["fused", "reference"])

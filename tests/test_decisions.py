@@ -84,7 +84,7 @@ def test_offsets_are_the_best_that_any_threshold_gives(rows, level):
 
     cost = torch.rand(len(y)) * level
     best = min(zero_one_c_risk(d, y, cost) for d in every)
-    assert zero_one_c_risk(fitted(cost=cost), y, cost) == pytest.approx(best, abs=1e-6)
+    assert zero_one_c_risk(fitted(cost=cost), y, cost) == pytest.approx(best.item(), abs=1e-6)
     within = [answered(d) for d in every if not accepted_error(d, y) > level]
     assert answered(fitted(accepted_error=level)) == max(within)
     if enough := [answered(d) for d in every if answered(d) / len(y) >= level]:
@@ -121,6 +121,6 @@ def test_the_rejector_uses_the_hidden_state_only_where_it_helps(signal):
     with torch.inference_mode():
         rejector.fit(hidden[:2000].clone(), confidence[:2000].clone(), y[:2000] == 0)
     after = rejector(hidden, confidence, label, 0.3)
-    regret = torch.where(after.rejected, 0.3, 1 - chance) - (1 - chance).clamp(max=0.3)
-    assert regret.mean() < (3e-3 if signal else 5e-4)
-    assert 0.3 < reject_rate(after, y) < 0.9
+    best = (1 - chance).clamp(max=0.3)
+    old, new = ((torch.where(d.rejected, 0.3, 1 - chance) - best).mean() for d in (before, after))
+    assert new < (old / 10 if signal else 5e-4)

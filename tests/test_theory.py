@@ -81,4 +81,4 @@ def test_cross_entropy_bounds_the_regret(posterior, noise):
 def test_the_sampled_risk_tends_to_the_bayes_risk(posterior):
     many = posterior.repeat(2000, 1)
     risk = zero_one_c_risk(chow(many, 0.3), many.multinomial(1)[:, 0], 0.3)
-    assert risk == pytest.approx((1 - posterior.amax(1)).clamp(max=0.3).mean(), abs=3e-3)
+    assert risk == pytest.approx((1 - posterior.amax(1)).clamp(max=0.3).mean().item(), abs=3e-3)

@@ -41,6 +41,14 @@ def test_nothing_is_recorded_below_autograd():
         assert not (torch.ones(1, requires_grad=True) * 2).requires_grad
 
 
+def test_a_function_applied_bare_is_recorded():
+    class Triple(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 3 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(internals.bare_apply(Triple)(x), x)[0] == 3
+
+
 def test_a_retained_graph_is_seen():
     x, seen = torch.ones((), requires_grad=True), []
     x.register_hook(lambda _: seen.append(internals.graph_is_retained()))

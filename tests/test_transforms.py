@@ -89,7 +89,7 @@ def per_sample(f, x, y):
 
 FUNCTIONAL = {
     "grad": lambda f, x, y: func.grad(f)(x, y),
-    "vmap": lambda f, x, y: func.vmap(f, (0, None))(torch.stack([x, 2 * x]), y),
+    "vmap": lambda f, x, y: func.vmap(lambda x: f(x, y))(torch.stack([x, 2 * x])),
     "jvp": lambda f, x, y: func.jvp(lambda x: f(x, y), (x,), (x.cos(),))[1],
     "hessian": lambda f, x, y: func.hessian(f)(x, y),
     "per_sample": per_sample,
