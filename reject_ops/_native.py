@@ -80,7 +80,11 @@ def new_loss(like: Tensor, target: Tensor, reduction: str) -> tuple[Tensor, Tens
     shape = target.shape
     table = like.new_empty(size=(TAIL + 1, *shape), dtype=compute_dtype(like.dtype))
     divisor = table.new_empty(size=())
-    return table.new_empty(shape) if reduction == "none" else torch.empty_like(divisor), table, divisor
+    return (
+        table.new_empty(shape) if reduction == "none" else torch.empty_like(divisor),
+        table,
+        divisor,
+    )
 
 
 def reduce(

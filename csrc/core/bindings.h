@@ -67,9 +67,15 @@ inline Logits logits(const LogitsArgs& args, const Sizes& gradient_strides) {
     if (d != class_dim) rows *= shape[d];
     extent += (shape[d] - 1) * strides.at(d);
   }
-  return {pointer(data), Dtype(dtype),     layout(shape, class_dim, strides, gradient_strides),
-          extent,        rows,             shape.at(class_dim) - tail,
-          tail,          {scale, softcap}, Moment(moment)};
+  return {pointer(data),
+          Dtype(dtype),
+          layout(shape, class_dim, strides, gradient_strides),
+          extent,
+          rows,
+          shape.at(class_dim) - tail,
+          tail,
+          {scale, softcap},
+          Moment(moment)};
 }
 
 inline Logits logits(const LogitsArgs& args) { return logits(args, std::get<3>(args)); }

@@ -59,7 +59,7 @@ struct RowLoss {
 
   // Any Phi of log p_j alone. `pull` is the weighted -dPhi / dlog p_j.
   static REJECT_MATH RowLoss of_log_probs(const Row& row, const Softmax& p, V phi_label,
-                                            V phi_reject, V pull_label, V pull_reject) {
+                                          V phi_reject, V pull_label, V pull_reject) {
     return {phi_label + weigh(row.mass, phi_reject), (pull_label + pull_reject) * p.unit, V{},
             pull_reject * p.label - pull_label * (p.others + p.reject),
             pull_label * p.reject - pull_reject * (p.others + p.label)};
@@ -72,8 +72,8 @@ struct RowLoss {
   }
 
   // Mixes in the mean of -log p_k over the K + 1 entries.
-  static REJECT_MATH RowLoss smoothed(const Objective& objective, const Row& row,
-                                        const Softmax& p, const RowLoss& plain) {
+  static REJECT_MATH RowLoss smoothed(const Objective& objective, const Row& row, const Softmax& p,
+                                      const RowLoss& plain) {
     C classes = C(objective.classes), share = 1 / (classes + 1), keep = C(1 - objective.smoothing);
     V gaps = row.extra + (row.shift - p.top) * classes + (row.reject - p.top);
     V weight = (row.mass + 1) * C(objective.smoothing);

@@ -128,7 +128,7 @@ struct Objective {
 };
 
 struct Losses {
-  void* data;     // one number, or one a row
+  void* data;  // one number, or one a row
   bool per_row, mean;
   void* divisor;  // receives the sum of the rows' weights for a mean, and 1 otherwise
 

@@ -105,7 +105,9 @@ struct Squash {
   C scale, softcap, rate;
 
   REJECT_MATH explicit Squash(const Transform& t)
-      : scale(C(t.scale)), softcap(C(t.softcap)), rate(t.softcap ? C(2 * t.scale / t.softcap) : 0) {}
+      : scale(C(t.scale)),
+        softcap(C(t.softcap)),
+        rate(t.softcap ? C(2 * t.scale / t.softcap) : 0) {}
 
   REJECT_MATH Result operator()(V stored) const {
     if (softcap == 0) return {stored * scale, Math::splat(scale)};

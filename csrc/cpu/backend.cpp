@@ -74,7 +74,8 @@ class Backend::Plan {
     bool across = lanes_are_rows(layout);
     part_width = across ? larger(1024, ceil_div(classes, 256)) : kTileElements;
     parts = larger(1, ceil_div(classes, part_width));
-    tile_rows_ = across ? kTileRows : std::clamp<int64_t>(kTileElements / (classes + 1), 1, kTileRows);
+    tile_rows_ =
+        across ? kTileRows : std::clamp<int64_t>(kTileElements / (classes + 1), 1, kTileRows);
     if (tile_rows_ > 16) tile_rows_ -= tile_rows_ % 16;
     tiles_per_run_ = ceil_div(run_, tile_rows_);
     tiles = rows == 0 ? 0 : rows / run_ * tiles_per_run_;
@@ -144,7 +145,8 @@ bool Backend::forward(const Logits* logits, const Labels& labels, const Table& t
   Plan plan = logits ? Plan(logits->layout, logits->rows, logits->classes) : Plan(table.rows);
   std::vector<Totals> totals(plan.tiles);
   auto phi = [&](int64_t index) {
-    totals[index] = kernels_.phi(dtype, objective, labels, plan.tile(index), table, losses.per_row ? losses.data : nullptr);
+    totals[index] = kernels_.phi(dtype, objective, labels, plan.tile(index), table,
+                                 losses.per_row ? losses.data : nullptr);
   };
   if (logits) {
     reduce(plan, *logits, labels, table, phi);
@@ -156,9 +158,8 @@ bool Backend::forward(const Logits* logits, const Labels& labels, const Table& t
   for (const Totals& tile : totals) {
     sum = {sum.loss + tile.loss, sum.weight + tile.weight, sum.valid && tile.valid};
   }
-  with_compute_type(dtype, [&](auto compute) {
-    losses.finish<decltype(compute)>(sum.loss, sum.weight);
-  });
+  with_compute_type(dtype,
+                    [&](auto compute) { losses.finish<decltype(compute)>(sum.loss, sum.weight); });
   return sum.valid;
 }
 
@@ -166,7 +167,8 @@ void Backend::expand(const Logits& logits, const Labels& labels, const Table& ta
                      const Gradient& gradient) const {
   Plan plan(logits.layout, logits.rows, logits.classes);
   parallel_for(plan.threads(threads_), plan.tiles * plan.parts, [&](int64_t task) {
-    kernels_.expand(logits, labels, plan.tile(task / plan.parts, task % plan.parts), table, gradient);
+    kernels_.expand(logits, labels, plan.tile(task / plan.parts, task % plan.parts), table,
+                    gradient);
   });
 }
 

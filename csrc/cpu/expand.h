@@ -32,7 +32,8 @@ class Expander {
         in_(static_cast<const Stored*>(logits.data) + logits.layout.offset(tile.first)),
         in_end_(static_cast<const Stored*>(logits.data) + logits.extent),
         out_(static_cast<Stored*>(gradient.data) + gradient.layout.offset(tile.first)) {
-    for (int64_t i = 0; i < tile.count; ++i) counted_[i] = C(int32_t(!labels.ignored(tile.first + i)));
+    for (int64_t i = 0; i < tile.count; ++i)
+      counted_[i] = C(int32_t(!labels.ignored(tile.first + i)));
     C divisor = gradient.divisor.at<C>(0);
     for (int64_t i = 0; i < tile.count; i += kLanes) {
       V scale = load_rows<C>(gradient.upstream, tile.first + i, tile.count - i) / divisor;
@@ -146,7 +147,8 @@ class Expander {
       int64_t count = smaller(width - k, kBlock);
       for (int64_t j = 0; j < count; ++j) packed[j] = from[(k + j) * in_step];
       for (int64_t j = 0; j < count; j += kLanes) {
-        Io::store(to + (k + j) * out_step, map(Io::load(packed + j, count - j)), count - j, out_step);
+        Io::store(to + (k + j) * out_step, map(Io::load(packed + j, count - j)), count - j,
+                  out_step);
       }
     }
   }

@@ -30,8 +30,8 @@ REJECT_INLINE Halves narrow(Words w) {
 #if defined(__AVX512F__)
   return Halves(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(w)));
 #elif defined(__AVX2__)
-  return Halves(
-      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(w)), _mm256_extracti128_si256(__m256i(w), 1)));
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(w)),
+                                 _mm256_extracti128_si256(__m256i(w), 1)));
 #else
   return __builtin_convertvector(w, Halves);
 #endif

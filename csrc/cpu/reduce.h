@@ -21,7 +21,7 @@ class Reducer {
   static constexpr int kLanes = Math::kLanes;
   static constexpr int kBlock = 64;        // vectors staged at once
   static constexpr int kBlockAcross = 16;  // fewer when each is a stream of its own
-  static constexpr int kBatch = 16;  // terms in a running sum, of vectors or of blocks
+  static constexpr int kBatch = 16;        // terms in a running sum, of vectors or of blocks
   static_assert(kNarrowClasses <= kBlock && kNarrowClasses % kLanes == 0);
 
  public:
@@ -286,7 +286,9 @@ template <class C, Moment moment>
 Statistics<Simd<C>, moment> merge_parts(const Table& parts, int64_t width, int64_t classes,
                                         int64_t row, int64_t rows, int64_t begin, int64_t end) {
   if (end - begin == 1) {
-    auto field = [&](int f) { return Memory<C>::load(parts.field<C>(begin * kLabel + f) + row, rows); };
+    auto field = [&](int f) {
+      return Memory<C>::load(parts.field<C>(begin * kLabel + f) + row, rows);
+    };
     return {field(kShift), field(kExpSum), field(kExtra),
             Simd<C>::splat(C(smaller(width, classes - begin * width)))};
   }

@@ -66,12 +66,13 @@ void Backend::reduce(const Logits& logits, const Labels& labels, const Table& ta
     const Plan plan = plan_for(logits, logits.layout.class_stride == 1, sizeof(Stored));
     Table parts = table;
     if (plan.parts > 1) {
-      parts.data = reinterpret_cast<void*>(allocate_(logits.rows * plan.parts * kLabel * sizeof(C)));
+      parts.data =
+          reinterpret_cast<void*>(allocate_(logits.rows * plan.parts * kLabel * sizeof(C)));
     }
     with_moment(logits.moment, [&](auto tag) {
       constexpr Moment moment = decltype(tag)::value;
-      launch(reduce_rows<Stored, moment>, plan.blocks, plan.parts, kThreads, stream_, logits, labels,
-             plan.shape, parts, table);
+      launch(reduce_rows<Stored, moment>, plan.blocks, plan.parts, kThreads, stream_, logits,
+             labels, plan.shape, parts, table);
       if (plan.parts == 1) return;
       const int group = group_for(plan.parts / 2);
       launch(merge_parts<C, moment>, blocks_for(logits.rows, group), 1, kThreads, stream_, labels,

@@ -25,7 +25,8 @@ struct Writer {
       }
 #pragma unroll
       for (int r = 0; r < kScalarsInFlight; ++r) {
-        if (int k = first + r * group; k < end) narrow(derivative(loaded[r], k), to[k * out_stride]);
+        if (int k = first + r * group; k < end)
+          narrow(derivative(loaded[r], k), to[k * out_stride]);
       }
     }
   }
@@ -51,7 +52,8 @@ struct Writer {
         }
         Packed result;
 #pragma unroll
-        for (int j = 0; j < Packed::kSize; ++j) narrow(derivative(loaded[r].at[j], k + j), result.at[j]);
+        for (int j = 0; j < Packed::kSize; ++j)
+          narrow(derivative(loaded[r].at[j], k + j), result.at[j]);
         result.store(to + k);
       }
     }
@@ -77,8 +79,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const int64_t in_stride = logits.layout.class_stride, out_stride = gradient.layout.class_stride;
   const Stored* in = static_cast<const Stored*>(logits.data) + logits.layout.offset(seat.row);
   Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(seat.row);
-  const Writer<Stored> write{
-      in + begin * in_stride, out + begin * out_stride, in_stride, out_stride, seat.lane, shape.group};
+  const Writer<Stored> write{in + begin * in_stride,
+                             out + begin * out_stride,
+                             in_stride,
+                             out_stride,
+                             seat.lane,
+                             shape.group};
   const int width = int(smaller(shape.width, logits.classes - begin));
   const bool counted = !labels.ignored(seat.row);
 

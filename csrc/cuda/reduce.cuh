@@ -32,7 +32,8 @@ struct Reader {
       batch.shift = Math<C>::max(batch.shift, logits[r][j]);
     });
     stats.raise_shift(batch.shift);
-    each<runs, size>(first, step, end, [&](int r, int j, int k) { batch.add(logits[r][j], k == label); });
+    each<runs, size>(first, step, end,
+                     [&](int r, int j, int k) { batch.add(logits[r][j], k == label); });
     stats.add_sums(batch);
   }
 
@@ -63,8 +64,8 @@ struct Reader {
       each<kPacksInFlight, 1>(first, step, end,
                               [&](int r, int, int k) { loaded[r] = Pack<Stored>::load(from + k); });
       C logits[kPacksInFlight][kSize];
-      each<kPacksInFlight, kSize>(0, 0, 1,
-                                  [&](int r, int j, int) { logits[r][j] = widen(loaded[r].at[j]); });
+      each<kPacksInFlight, kSize>(
+          0, 0, 1, [&](int r, int j, int) { logits[r][j] = widen(loaded[r].at[j]); });
       absorb(logits, first, step, end);
     }
   }
@@ -139,8 +140,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   auto stats = Statistics<Math<C>, moment>::empty();
   for (int64_t part = seat.lane; present && part * width < classes; part += group) {
     auto field = [&](int index) { return parts.field<C>(part * kLabel + index)[seat.row]; };
-    stats.merge({field(kShift), field(kExpSum), field(kExtra),
-                 C(smaller(width, classes - part * width))});
+    stats.merge(
+        {field(kShift), field(kExpSum), field(kExtra), C(smaller(width, classes - part * width))});
   }
   join(stats, group);
   if (present && seat.lane == 0) save(stats, labels.ignored(seat.row), table, 0, seat.row);

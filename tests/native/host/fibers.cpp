@@ -1,4 +1,5 @@
-// The scheduler behind cuda/runtime.cuh. Compiled without sanitizers, which mistrust stack switches.
+// The scheduler behind cuda/runtime.cuh. Compiled without sanitizers, which mistrust stack
+// switches.
 #include <ucontext.h>
 
 #include <cstdio>
@@ -77,7 +78,8 @@ void run_block(unsigned threads) {
 void __syncthreads() { wait(State::kAtBarrier); }
 void sync_warp() { wait(State::kAtShuffle); }
 
-void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads, std::function<void()> kernel) {
+void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads,
+              std::function<void()> kernel) {
   if (!blocks_x || !blocks_y || blocks_y > 65535 || threads > kMostThreads || threads % kWarp) {
     throw std::invalid_argument("invalid launch shape");
   }

@@ -1,0 +1,123 @@
+"""reject_loss on seeded random shapes, dtypes, options, layouts and values, beside plain PyTorch.
+
+With ATEN_CPU_CAPABILITY=avx2 in the environment, both sides are held to AVX2.
+"""
+
+import argparse
+import functools
+import math
+import random
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import Report, medians, training_step
+from peers import PHIS, loss_peers
+
+from reject_ops import RejectLoss, _backends, _native, reject_loss
+
+MOST_LOGITS = 2e7
+CHOICES = {
+    "dtype": ["float32", "float32", "bfloat16", "bfloat16", "float16", "float64"],
+    "phi": PHIS,
+    "layout": ["dense", "dense", "sliced", "image", "channels_last"],
+    "values": ["normal", "peaked", "masked", "wide"],
+    "option": ["none", "cost", "weight", "ignored", "reject_logit", "smoothing", "per_row"],
+    "call": ["function", "function", "module", "forward"],
+    "threads": [1, 2],
+}
+
+
+def draw(seed: int) -> dict[str, Any]:
+    rng = random.Random(seed)
+    rows = classes = 10**6
+    while rows * classes > MOST_LOGITS:
+        rows, classes = (round(10 ** rng.uniform(0, 6)) for _ in range(2))
+    case: dict[str, Any] = {name: rng.choice(values) for name, values in CHOICES.items()}
+    if case["option"] == "smoothing":
+        case["phi"] = "ce"
+    if case["values"] == "masked" and (
+        case["phi"] == "least_squares" or case["option"] == "smoothing"
+    ):
+        case["values"] = "normal"  # these are infinite on a masked class
+    return {"seed": seed, "N": rows, "K": classes, **case}
+
+
+def inputs(case: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor, Any, dict[str, Any]]:
+    rows, classes, layout, option = case["N"], case["K"], case["layout"], case["option"]
+    width, side = classes + (option != "reject_logit"), min(math.isqrt(rows), 56)
+    pixels = (side, side) if layout in ("image", "channels_last") else ()
+    batch = rows // math.prod(pixels)
+    u = torch.randn(batch, width + 3 * (layout == "sliced"), *pixels)
+    y = torch.randint((classes + 1) // 2, (batch, *pixels))
+    u *= 40 if case["values"] == "wide" else 2  # wide rows have denormal probabilities
+    if case["values"] == "peaked":
+        u.scatter_(1, y[:, None], 25.0)
+    if case["values"] == "masked":
+        u[:, (classes + 1) // 2 : classes] = -torch.inf
+    u = u.to(getattr(torch, case["dtype"]))[:, :width]
+    if layout == "channels_last":
+        u = u.contiguous(memory_format=torch.channels_last)
+    if option == "ignored":
+        y.view(-1)[1::4] = -100
+    options = {
+        "weight": {"weight": torch.rand(classes) + 0.1},
+        "reject_logit": {"reject_logit": torch.randn(y.shape).to(u.dtype).requires_grad_()},
+        "smoothing": {"label_smoothing": 0.1},
+        "per_row": {"reduction": "none"},
+    }.get(option, {})
+    cost = torch.rand(y.shape) if option == "cost" else 0.2
+    return u.requires_grad_(), y, cost, {"phi": case["phi"], **options}
+
+
+def measure(case: dict[str, Any]) -> dict[str, Any]:
+    torch.manual_seed(case["seed"])
+    torch.set_num_threads(case["threads"])
+    u, y, cost, options = inputs(case)
+    calls = {
+        name: functools.partial(
+            peer, u, y, cost, has_ignored=case["option"] == "ignored", **options
+        )
+        for name, peer in loss_peers().items()
+    }
+    calls["ours"] = functools.partial(reject_loss, u, y, cost, **options)
+    if case["call"] == "module":
+        reject = options.pop("reject_logit", None)
+        calls["ours"] = functools.partial(RejectLoss(cost, **options), u, y, reject_logit=reject)
+    if case["option"] == "per_row":
+        calls = {name: lambda call=call: call().sum() for name, call in calls.items()}  # type: ignore[misc]
+    with torch.set_grad_enabled(case["call"] != "forward"):
+        torch.testing.assert_close(
+            calls["ours"](), calls["eager_gather"](), rtol=2e-3, atol=1e-5 * y.numel()
+        )
+        steps = {n: training_step(c, u) if torch.is_grad_enabled() else c for n, c in calls.items()}
+        ms = medians(steps, seconds=0.15)
+    ours = ms.pop("ours")
+    return {
+        **case,
+        "ours_ms": ours,
+        "peer_ms": min(ms.values()),
+        "speedup": min(ms.values()) / ours,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 60), metavar=("FIRST", "END"))
+    parser.add_argument("--save", type=Path)
+    args = parser.parse_args()
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and not _backends.problem("cpu", None):
+        _native.instruction_set = _backends.modules["cpu"].instruction_sets().index("avx2")
+    report = Report(args.save)
+    for seed in range(*args.seeds):
+        report.add(**measure(draw(seed)))
+    speedups = [row["speedup"] for row in report.rows]
+    print(
+        f"geometric mean {statistics.geometric_mean(speedups):.2f}, worst {min(speedups):.2f}, "
+        f"{sum(s < 2 for s in speedups)} of {len(speedups)} under 2"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,177 @@
+"""Checks on the native code that need compilers or emulators: `python tests/native/check.py`.
+
+docs/architecture.md says what each shows. Builds go to build/native and are reused.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import pybind11
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+CSRC, BUILD = ROOT / "csrc", ROOT / "build" / "native"
+KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("shapes", "values", "linear", "bad_input")]
+STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
+
+# Faults planted in a copy of the CUDA source, and what must then be reported.
+FAULTS = {
+    "tail": (
+        "reduce.cuh",
+        "scalars(peel.rest, width)",
+        "scalars(peel.rest, width + 2)",
+        "heap-buffer-overflow",
+    ),
+    "barrier": ("threads.cuh", "__syncthreads();  // every warp has written", "", "AssertionError"),
+}
+
+
+def run(*command, check=True, **options):
+    options = {"cwd": ROOT, "text": True} | options
+    return subprocess.run([str(word) for word in command], check=check, **options)
+
+
+def output(*command, **options):
+    return run(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options).stdout
+
+
+def build_sanitized(target, source=CSRC, folder=BUILD / "sanitized"):
+    settings = [f"-DCSRC={source}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    output(
+        "cmake",
+        "-S",
+        HERE,
+        "-B",
+        folder,
+        "-GNinja",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        *settings,
+    )
+    run("cmake", "--build", folder, "--target", target, "--parallel", os.cpu_count())
+    return folder
+
+
+def sanitized_pytest(folder, emulate, *arguments):
+    """The command and environment that run tests on the modules in `folder`."""
+    libraries = [
+        output("g++", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+        "REJECT_OPS_TEST_MODULES": str(folder),
+        "REJECT_OPS_TEST_EMULATE_CUDA": str(int(emulate)),
+    }
+    return [sys.executable, "-m", "pytest", "-q", "-rfE", "--capture=sys", *arguments], environment
+
+
+def cpu_sanitized():
+    command, environment = sanitized_pytest(
+        build_sanitized("_cpu"), False, "-n2", "-k", "not reference", *KERNEL_TESTS
+    )
+    run(*command, env=environment)
+
+
+def cuda_on_host():
+    command, environment = sanitized_pytest(
+        build_sanitized("_cuda"), True, "-n2", "-k", "not reference", *KERNEL_TESTS
+    )
+    run(*command, env=environment)
+
+
+def planted_faults():
+    for name, (file, good, bad, symptom) in FAULTS.items():
+        source = shutil.copytree(
+            CSRC, BUILD / "faulty" / "csrc", dirs_exist_ok=True, copy_function=shutil.copy
+        )
+        path = source / "cuda" / file
+        assert good in path.read_text()
+        path.write_text(path.read_text().replace(good, bad))
+        folder = build_sanitized("_cuda", source, BUILD / "faulty" / "build")
+        tests = "emulated and every_boundary"
+        command, environment = sanitized_pytest(folder, True, "-x", "-k", tests, KERNEL_TESTS[0])
+        assert symptom in output(*command, env=environment, check=False), f"missed: {name}"
+        print(f"the planted {name} fault was caught: {symptom}")
+
+
+def cuda_code():
+    """No kernel spills registers, and those over the logits move 16 bytes at a time."""
+    flags = [
+        "-std=c++17",
+        f"-I{CSRC}",
+        "-ftz=true",
+        "-Werror=all-warnings",
+        CSRC / "cuda" / "backend.cu",
+    ]
+    for architecture in ("sm_80", "sm_90"):
+        folder = BUILD / architecture
+        folder.mkdir(exist_ok=True)
+        report = output(
+            "nvcc", *flags, f"-arch={architecture}", "-cubin", "-Xptxas=-v", "--keep", cwd=folder
+        )
+        assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
+        wide = r"\.global(\.nc)?\.(v4\.[bfu]32|v2\.[bfu]64)"
+        kernels = [
+            k
+            for k in (folder / "backend.ptx").read_text().split(".entry ")[1:]
+            if "_rows" in k.split("(")[0]
+        ]
+        assert len(kernels) == 4 * (5 + 4)  # dtypes, times the moments of reduce and of expand
+        for kernel in kernels:
+            name = kernel.split("(")[0]
+            assert re.search("ld" + wide, kernel), name
+            assert "expand" not in name or re.search("st" + wide, kernel), name
+        print(f"{architecture}: no spills, and 128-bit accesses in all {len(kernels)} row kernels")
+
+
+def older_x86():
+    """The installed module, on processors without AVX-512 and without AVX."""
+    for processor, best in (("Haswell", "avx2"), ("Nehalem", "baseline")):
+        run(
+            "qemu-x86_64",
+            "-cpu",
+            processor,
+            sys.executable,
+            HERE / "without_torch.py",
+            best,
+            stderr=subprocess.DEVNULL,
+        )
+
+
+def neon():
+    """Built without OpenMP, so this covers that build too."""
+    sources = [HERE / "standalone.cpp", CSRC / "cpu" / "backend.cpp", CSRC / "cpu" / "kernels.cpp"]
+    flags = [*STRICT, "-O2", "-static", "-DREJECT_OPS_ISA=baseline"]
+    run("aarch64-linux-gnu-g++", *flags, *sources, "-o", BUILD / "neon")
+    run("qemu-aarch64", BUILD / "neon")
+
+
+def clang():
+    includes = [
+        f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))
+    ]
+    check = ["clang++", *STRICT, "-fsyntax-only", "-DREJECT_OPS_ISA=baseline"]
+    run(*check, *includes, *(CSRC / "cpu").glob("*.cpp"), CSRC / "cuda" / "module.cpp")
+    for level in ("x86-64-v3", "x86-64-v4"):
+        run(*check, f"-march={level}", CSRC / "cpu" / "kernels.cpp")
+
+
+CHECKS = {f.__name__: f for f in (cuda_code, cuda_on_host, cpu_sanitized, older_x86, neon, clang)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "checks", nargs="*", help=f"of {list(CHECKS)}, the default, and planted_faults"
+    )
+    BUILD.mkdir(parents=True, exist_ok=True)
+    for chosen in parser.parse_args().checks or CHECKS:
+        start = time.monotonic()
+        (CHECKS | {"planted_faults": planted_faults})[chosen]()
+        print(f"{chosen}: ok in {time.monotonic() - start:.0f} s", flush=True)

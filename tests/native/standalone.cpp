@@ -1,0 +1,115 @@
+// Checks the CPU backend against the formula without Python, for cross-compiled builds.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "core/dispatch.h"
+#include "cpu/backend.h"
+
+using namespace reject_ops;
+
+namespace {
+
+struct Brain {
+  uint16_t bits = 0;
+  Brain() = default;
+  explicit Brain(float x) {
+    uint32_t all;
+    std::memcpy(&all, &x, 4);
+    bits = all >> 16;
+  }
+  explicit operator double() const {
+    uint32_t all = uint32_t{bits} << 16;
+    float x;
+    std::memcpy(&x, &all, 4);
+    return x;
+  }
+};
+
+constexpr double kCost = 0.2, kQ = 0.7;
+
+// Phi(u, j), and `weight` times its gradient added to `gradient`.
+double phi_of(Phi phi, const std::vector<double>& u, size_t j, double weight,
+              std::vector<double>& gradient) {
+  double total = 0, squares = 0, distance = 0;
+  for (double x : u) total += std::exp(x);
+  auto p = [&](size_t k) { return std::exp(u[k]) / total; };
+  for (size_t k = 0; k < u.size(); ++k) squares += p(k) * p(k);
+  for (size_t k = 0; k < u.size(); ++k) {
+    double miss = (phi == Phi::kLeastSquares ? u[k] : p(k)) - (k == j);
+    distance += miss * miss;
+    gradient[k] += weight * (phi == Phi::kCrossEntropy  ? miss
+                             : phi == Phi::kGeneralized ? std::pow(p(j), kQ) * miss
+                             : phi == Phi::kBrier       ? 2 * p(k) * (miss - squares + p(j))
+                                                        : 2 * miss);
+  }
+  if (phi == Phi::kCrossEntropy) return -std::log(p(j));
+  return phi == Phi::kGeneralized ? (1 - std::pow(p(j), kQ)) / kQ : distance;
+}
+
+template <class Stored>
+bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, bool transposed) {
+  using C = Compute<Stored>;
+  std::mt19937 random(rows + width);
+  std::normal_distribution<float> normal(0, 2);
+  std::vector<Stored> u(rows * width), gradient(u.size());
+  std::vector<int64_t> target(rows);
+  for (Stored& x : u) x = Stored(normal(random));
+  for (int64_t& y : target) y = random() % (width - 1);
+
+  const Layout layout{1, {rows}, {transposed ? 1 : width}, transposed ? rows : 1};
+  const Moment moment = phi == Phi::kBrier          ? Moment::kExpSquared
+                        : phi == Phi::kLeastSquares ? Moment::kSquares
+                                                    : Moment::kNone;
+  const Logits logits{u.data(), dtype, layout, rows * width, rows, width - 1, 1, {1, 0}, moment};
+  const Labels labels{target.data(), -100, 0};
+  std::vector<C> fields(5 * rows);
+  const Table table{fields.data(), rows};
+  C loss, divisor;
+  const cpu::Backend backend({1, 0});
+  backend.forward(&logits, labels, table, dtype,
+                  {phi, width - 1, 0, {nullptr, 0, kCost}, {nullptr, 0, kQ}, nullptr, nullptr},
+                  {&loss, false, false, &divisor});
+  backend.expand(logits, labels, table,
+                 {gradient.data(), layout, {nullptr, 0, 1024}, {nullptr, 0, 1}});
+
+  double want_loss = 0, error = 0, size = 0;
+  for (int64_t i = 0; i < rows; ++i) {
+    auto at = [&](int64_t k) { return layout.offset(i) + k * layout.class_stride; };
+    std::vector<double> row(width), want(width);
+    for (int64_t k = 0; k < width; ++k) row[k] = double(u[at(k)]);
+    want_loss += phi_of(phi, row, target[i], 1024, want);
+    want_loss += (1 - kCost) * phi_of(phi, row, width - 1, 1024 * (1 - kCost), want);
+    for (int64_t k = 0; k < width; ++k) {
+      error += std::pow(double(gradient[at(k)]) - want[k], 2), size += want[k] * want[k];
+    }
+  }
+  const double tolerance = sizeof(C) == 8 ? 1e-9 : 1e-5;
+  if (std::abs(loss / want_loss - 1) <= tolerance &&
+      std::sqrt(error / size) <= tolerance + rounding) {
+    return true;
+  }
+  std::printf("wrong: dtype %d, phi %d, %d x %d\n", int(dtype), int(phi), int(rows), int(width));
+  return false;
+}
+
+}  // namespace
+
+int main() {
+  bool right = true;
+  for (Phi phi : {Phi::kCrossEntropy, Phi::kGeneralized, Phi::kBrier, Phi::kLeastSquares}) {
+    for (int64_t width : {2, 11, 50, 1001, 33001}) {
+      for (bool transposed : {false, true}) {
+        const int64_t rows = width > 1001 ? 1 : 21;
+        right &= check<float>(Dtype::kFloat32, 0, phi, rows, width, transposed);
+        right &= check<double>(Dtype::kFloat64, 0, phi, rows, width, transposed);
+        right &= check<Brain>(Dtype::kBFloat16, 0x1p-8, phi, rows, width, transposed);
+        right &= check<__fp16>(Dtype::kFloat16, 0x1p-11, phi, rows, width, transposed);
+      }
+    }
+  }
+  std::printf("%s is %s\n", cpu::instruction_sets()[0].c_str(), right ? "right" : "wrong");
+  return !right;
+}
