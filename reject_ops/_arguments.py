@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._objective import PHIS, Objective, Phi, compute_dtype
+from ._torch_internals import is_transformed
 
 DEFAULT_Q = 0.7
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # as csrc/core/problem.h
@@ -65,6 +66,16 @@ def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) 
     return target.contiguous()
 
 
+def without_ignored(input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """(..., D) with its ignored rows zeroed, so that no gradient picks up 0 * NaN from them."""
+    check_floats("input", input)
+    check_tensor("target", target)
+    if target.is_floating_point():
+        return input
+    ignored = class_indices(target, tuple(input.shape[:-1]), input.device) == ignore_index
+    return torch.where(ignored[..., None], 0, input)
+
+
 def row_logits(
     name: str, value: Tensor | None, shape: tuple[int, ...], like: Tensor
 ) -> Tensor | None:
@@ -80,7 +91,8 @@ def row_logits(
 def scaled(logits: Tensor, scale: Tensor) -> Tensor:
     """logits * scale, where a class masked with -inf stays out of the scale's gradient."""
     masked = logits == -torch.inf
-    return torch.where(masked, logits.detach(), logits.masked_fill(masked, 0) * scale)
+    wide = logits.masked_fill(masked, 0).to(compute_dtype(logits.dtype))
+    return torch.where(masked, logits.detach(), (wide * scale).to(logits.dtype))
 
 
 def fraction(name: str, value: float) -> float:
@@ -110,7 +122,7 @@ def row_fractions(
     if value.is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}")
     if value.dim() == 0 and value.is_cpu and not like.is_cpu:
-        if not (value.requires_grad or torch.compiler.is_compiling()):
+        if not (value.requires_grad or torch.compiler.is_compiling() or is_transformed()):
             return fraction(name, value.item())
         value = value.to(like.device)
     check_tensor(name, value, like.device)

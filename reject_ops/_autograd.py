@@ -17,6 +17,11 @@ def needs_reference(upstream: Tensor) -> bool:
     )
 
 
+def no_autocast(like: Tensor) -> torch.autocast:
+    """For work on tensors that were already cast as autocast asks."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
+
+
 def reference_gradients(
     function: Callable[..., Tensor],
     inputs: Sequence[Tensor | None],
@@ -24,7 +29,7 @@ def reference_gradients(
     upstream: Tensor,
 ) -> list[Tensor | None]:
     create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), no_autocast(upstream):
         # Fresh views, or an input that was computed from another would be counted twice.
         views = [x if x is None else x.view_as(x) for x in inputs]
         sources = [x for x, want in zip(views, wanted, strict=True) if want and x is not None]
@@ -36,12 +41,22 @@ def reference_gradients(
     return [next(found) if want else None for want in wanted]
 
 
-def objective_tensors(objective: Objective) -> list[Any]:
-    """For `save_for_backward`, which notices when one is changed in place."""
-    _, cost, q, weight, _, _, _ = objective
+def keep_objective(ctx: Any, objective: Objective) -> list[Tensor | None]:
+    """Returns the tensors for `save_for_backward`, which notices when one is changed in place.
+
+    Single numbers are copied instead. An operator has them as tensors and an eager call as floats,
+    and a checkpoint may take both routes and needs the same tensors saved on each.
+    """
+    _, cost, q, weight, _, _, _ = ctx.objective = objective
     if weight is None and type(cost) is float and type(q) is float:
         return []
-    return [None if type(cost) is float else cost, None if type(q) is float else q, weight]
+    if isinstance(q, Tensor):
+        ctx.objective = objective._replace(q=q.clone())
+    if isinstance(cost, Tensor) and cost.dim():
+        return [cost, weight]
+    if isinstance(cost, Tensor):
+        ctx.objective = ctx.objective._replace(cost=cost.clone())
+    return [None, weight]
 
 
 def objective_needs_grad(objective: Objective) -> bool:
@@ -54,18 +69,12 @@ def objective_needs_grad(objective: Objective) -> bool:
 
 
 def restored(objective: Objective, saved: Sequence[Any]) -> Objective:
-    cost, q, weight = saved or [None] * 3
-    return objective._replace(
-        cost=objective.cost if cost is None else cost,
-        q=objective.q if q is None else q,
-        weight=weight,
-    )
+    cost, weight = saved or (None, None)
+    return objective._replace(cost=objective.cost if cost is None else cost, weight=weight)
 
 
 def refuse_objective_gradients(objective: Objective) -> None:
-    if torch.is_grad_enabled() and any(
-        value is not None and value.requires_grad for value in objective_tensors(objective)
-    ):
+    if objective_needs_grad(objective) or getattr(objective.q, "requires_grad", False):
         raise RuntimeError("this operator has no derivative for cost, q or weight")
 
 

@@ -81,7 +81,7 @@ def choose(backend: str, logits: Tensor, *others: object, unfused: str = "") -> 
         reason = unfused
     elif internals.is_transformed():
         reason = "torch.func transforms and forward-mode derivatives use the reference"
-    elif torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    elif internals.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
         reason = "exported programs use the reference, so that they load without reject_ops"
     elif logits.is_cpu:
         reason = problem("cpu", None, backend == "auto")

@@ -111,8 +111,8 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, reject_logit: Tensor | None, call: Any) -> Tensor:
-        target, ctx.columns, ctx.objective, (loss, table, divisor) = call
-        extras = _autograd.objective_tensors(ctx.objective)
+        target, ctx.columns, objective, (loss, table, divisor) = call
+        extras = _autograd.keep_objective(ctx, objective)
         ctx.save_for_backward(logits, reject_logit, target, table, divisor, *extras)
         return loss
 

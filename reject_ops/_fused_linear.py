@@ -158,12 +158,12 @@ class _Loss(torch.autograd.Function):
         reject_logit: Tensor | None,
         call: Any,
     ) -> Tensor:
-        target, ctx.columns, ctx.objective, ctx.scratch_bytes, ctx.anchored, outputs = call
+        target, ctx.columns, objective, ctx.scratch_bytes, ctx.anchored, outputs = call
         loss, table, divisor, factor, early = outputs
         ctx.save_for_backward(
             *(hidden, weight, bias, reject_logit, target, table, divisor, factor),
             *early,
-            *_autograd.objective_tensors(ctx.objective),
+            *_autograd.keep_objective(ctx, objective),
         )
         return loss
 

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 
 from . import _native, _ranges, reference
+from ._autograd import no_autocast
 from ._chunks import Gradients, Layer, Rows, Sweep
 from ._objective import EXP_SUM, LABEL, SHIFT, TAIL, Columns, Objective, compute_dtype
-
-
-def _no_autocast(layer: Layer) -> Any:
-    """The caller has already cast the layer as autocast asks."""
-    return torch.autocast(layer.hidden.device.type, enabled=False)
 
 
 def new_table(layer: Layer, tail: int) -> Tensor:
@@ -27,7 +23,7 @@ def reduce(layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes:
     def save(rows: Rows, part: Tensor) -> None:
         table[:, rows] = part[: len(table)]
 
-    with _no_autocast(layer):
+    with no_autocast(layer.hidden):
         Sweep(layer, target, columns, scratch_bytes, keep=False).tables(save)
     return table
 
@@ -43,7 +39,7 @@ def expand(
     wanted: Sequence[bool],
 ) -> Gradients:
     dtypes = [layer.hidden.dtype if want else None for want in wanted]
-    with _no_autocast(layer):
+    with no_autocast(layer.hidden):
         sweep = Sweep(layer, target, columns, scratch_bytes, keep=False)
         return sweep.gradients(lambda rows: table[:, rows].contiguous(), upstream, divisor, dtypes)
 
@@ -61,7 +57,8 @@ def _apply_phi(
         return _native.apply_phi(table, target, reject_logit, classes, objective)
     if reject_logit is not None:
         table[TAIL] = reject_logit.masked_fill(target == objective.ignore_index, 0)
-    with torch.enable_grad():
+    # Fresh hooks, or this inner backward would make a checkpoint recompute for every chunk.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
         leaf = table.detach().requires_grad_()
         losses = reference.loss(leaf, target, None, classes, objective._replace(reduction="none"))
         table[SHIFT + 1 :] = torch.autograd.grad(losses.sum(), leaf)[0][SHIFT + 1 :]
@@ -119,7 +116,7 @@ def forward(
         return part
 
     gradients: Gradients = [None] * 3
-    with _no_autocast(layer):
+    with no_autocast(layer.hidden):
         sweep = Sweep(layer, target, columns, scratch_bytes, keep=any(early))
         if any(early):
             unit = divisor

@@ -60,7 +60,7 @@ def require(values: Tensor, name: str, high: int) -> Tensor:
 
     Add the result to something that is used, or a compiler drops the check.
     """
-    if torch.compiler.is_exporting():  # an exported program holds only PyTorch's own operators
+    if internals.is_exporting():  # an exported program holds only PyTorch's own operators
         _assert_within(values, name, high)
         return _zero(values)
     return torch.ops.reject_ops.require(values.detach(), name, high)

@@ -36,6 +36,24 @@ def constant_when_compiled(function: _F) -> _F:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Traced directly, PyTorch 2.11 answers True under any torch.compile."""
+    return torch.compiler.is_exporting()
+
+
+class KeepsBufferDtypes(torch.nn.Module):
+    """Its own buffers follow `.to(device)` but not `.bfloat16()`, which would round 0.999 to 1."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if (new := getattr(self, name)).dtype != old.dtype:
+                setattr(self, name, old.to(new.device))
+        return self
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether hooks were registered on this module itself."""
     return bool(

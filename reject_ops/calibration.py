@@ -14,8 +14,17 @@ from .metrics import Outcomes, sums_by_margin
 _MOST_LOG_TEMPERATURE = 5.0  # the likelihood of separable data rises for ever as it falls
 
 
-def minimise(loss: Callable[[], Tensor], parameter: Tensor, steps: int, tolerance: float) -> None:
-    """Moves `parameter` to the minimum of a smooth loss, leaving every other gradient alone."""
+def minimise(
+    loss: Callable[[], Tensor],
+    parameter: Tensor,
+    steps: int,
+    tolerance: float,
+    loss_scale: float = 1,
+) -> None:
+    """Moves `parameter` to the minimum of a smooth loss, leaving every other gradient alone.
+
+    `loss_scale` keeps a mean's gradients from underflowing in float16.
+    """
     optimizer = torch.optim.LBFGS(
         [parameter], max_iter=steps, tolerance_change=tolerance, line_search_fn="strong_wolfe"
     )
@@ -26,13 +35,15 @@ def minimise(loss: Callable[[], Tensor], parameter: Tensor, steps: int, toleranc
             raise ValueError(
                 f"the loss on the validation data is {value.item()}; it must be finite"
             )
-        (parameter.grad,) = torch.autograd.grad(value, parameter)
+        parameter.grad = torch.autograd.grad(value * loss_scale, parameter)[0] / loss_scale
         return value.detach()
 
     optimizer.step(closure)
 
 
-def best_temperature(loss: Callable[[Tensor], Tensor], device: torch.device) -> float:
+def best_temperature(
+    loss: Callable[[Tensor], Tensor], device: torch.device, loss_scale: float = 1
+) -> float:
     """The T that minimises `loss(1 / T)`."""
     with torch.inference_mode(False):
         log = torch.zeros((), device=device, requires_grad=True)
@@ -40,7 +51,9 @@ def best_temperature(loss: Callable[[Tensor], Tensor], device: torch.device) -> 
         def temperature() -> Tensor:  # bounded smoothly, so that a long step can come back
             return (_MOST_LOG_TEMPERATURE * (log / _MOST_LOG_TEMPERATURE).tanh()).exp()
 
-        minimise(lambda: loss(1 / temperature()), log, steps=30, tolerance=1e-6)
+        minimise(
+            lambda: loss(1 / temperature()), log, steps=30, tolerance=1e-6, loss_scale=loss_scale
+        )
         return temperature().item()
 
 

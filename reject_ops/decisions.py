@@ -97,7 +97,8 @@ def log_mass(cost: float | Tensor, shape: tuple[int, ...], like: Tensor) -> Tens
     dtype = compute_dtype(like.dtype)
     if not isinstance(cost, Tensor):
         return like.new_full((), 1 - cost, dtype=dtype).log()
-    return (1 - cost + _ranges.require(cost, "cost", 1)).to(dtype).log()
+    mass = (1 - cost + _ranges.require(cost, "cost", 1)).to(dtype)
+    return torch.where(mass == 0, -torch.inf, mass.masked_fill(mass == 0, 1).log())  # or 0 / 0
 
 
 def chow(probs: Tensor, cost: float | Tensor, *, dim: int = 1) -> Decision:

@@ -1,5 +1,6 @@
 """An output layer that can reject."""
 
+import math
 from typing import Any
 
 import torch
@@ -90,13 +91,10 @@ class RejectHead(LossSettings):
             raise ValueError(f"input is shaped {tuple(input.shape)}, not (..., {self.in_features})")
         if target is None:
             return self._decide(input, cost).shifted(self.offset)
-        _arguments.check_tensor("target", target)
-        rows = tuple(input.shape[:-1])
-        if not target.is_floating_point():  # keeps ignored rows out of the layers called here
-            ignored = _arguments.class_indices(target, rows, input.device) == self.ignore_index
-            input = input.masked_fill(ignored[..., None], 0)
-            if isinstance(cost, Tensor) and cost.dim():
-                cost = torch.where(ignored, 0, _arguments.row_fractions("cost", cost, rows, input))
+        input = _arguments.without_ignored(input, target, self.ignore_index)
+        if isinstance(cost, Tensor) and cost.dim() and not target.is_floating_point():
+            cost = _arguments.row_fractions("cost", cost, tuple(input.shape[:-1]), input)
+            cost = torch.where(target.long() == self.ignore_index, 0, cost)
         reject = self._reject_term(input, cost)
         return self._loss(input, target, cost, reject, self.anchored, 1.0, **self.options())
 
@@ -123,8 +121,7 @@ class RejectHead(LossSettings):
         """
         self._check_unsharded()
         cost, target = self.cost if cost is None else cost, differentiable(target)
-        target = _arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
-        input = differentiable(input.masked_fill((target == self.ignore_index)[..., None], 0))
+        input = differentiable(_arguments.without_ignored(input, target, self.ignore_index))
         never = differentiable(input.new_full(input.shape[:-1], -torch.inf))
         options = {"ignore_index": self.ignore_index, "backend": self.backend}
         previous = self.temperature
@@ -135,6 +132,7 @@ class RejectHead(LossSettings):
                 self.temperature = best_temperature(
                     lambda scale: self._loss(input, target, 1.0, never, False, scale, **options),
                     input.device,
+                    loss_scale=target.numel(),
                 )
             goal = cost if coverage is None and accepted_error is None else None
             self.offset = fit_offset(
@@ -172,6 +170,8 @@ class RejectHead(LossSettings):
             return term
         # Under CE this term's optimum is 0. Scaled down, it is not thrown far by Adam's steps.
         anchor = log_mass(cost, tuple(term.shape), term)
+        if self.label_smoothing:  # which gives the reject entry this much even at a cost of 1
+            anchor = anchor.clamp(min=math.log(self.label_smoothing / (self.num_classes + 1)))
         return term.to(anchor.dtype) * self.in_features**-0.5 + anchor
 
     def _layer_options(self, scale: float | Tensor) -> dict[str, Any]:
@@ -231,7 +231,9 @@ class RejectHead(LossSettings):
 
     @torch.no_grad()
     def _predict(self, input: Tensor, reject: Tensor, anchored: bool) -> Decision:
-        scale = 1 / self.temperature
+        scale: float | Tensor = 1 / self.temperature
+        if torch.compiler.is_dynamo_compiling() and scale != 1:  # or each calibration recompiles
+            scale = _arguments.scalar_tensor(scale, input)
         if not self._is_bare():
             logits, reject = self._logits(input, reject, anchored, scale)
             return predict(logits, reject_logit=reject, dim=-1)

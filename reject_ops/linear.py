@@ -32,9 +32,9 @@ def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Te
     if isinstance(scale, Tensor):  # a learnt temperature gets its gradient through these
         if scale.dim():
             raise ValueError(f"logit_scale must have no dimensions, got {tuple(scale.shape)}")
-        tensors[0] = tensors[0] * scale
+        tensors[0] = (tensors[0].to(compute_dtype(input.dtype)) * scale).to(input.dtype)
         if bias is not None:
-            tensors[2] = _arguments.scaled(bias, scale)
+            tensors[2] = _arguments.scaled(_sharding.whole(bias)[0], scale)
     device = input.device.type
     if not input.is_meta and torch.is_autocast_enabled(device):
         low = torch.get_autocast_dtype(device)
@@ -135,6 +135,8 @@ def linear_reject_loss(
     input, target, cost, reject_logit, weight = _sharding.whole(
         input, target, cost, reject_logit, weight
     )
+    if isinstance(logit_scale, Tensor):
+        input = _arguments.without_ignored(input, target, ignore_index)
     layer = _layer(input, linear_weight, linear_bias, logit_scale)
     hidden, rows, tail = layer.hidden, tuple(input.shape[:-1]), int(reject_logit is None)
     classes = _arguments.class_count("linear_weight", linear_weight.shape[0], tail)

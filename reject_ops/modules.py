@@ -7,10 +7,11 @@ from torch import Tensor
 
 from . import _arguments
 from ._objective import Phi
+from ._torch_internals import KeepsBufferDtypes
 from .functional import reject_loss
 
 
-class LossSettings(torch.nn.Module):
+class LossSettings(KeepsBufferDtypes):
     """Holds the options that `RejectLoss` and `RejectHead` share. Each may be set between steps."""
 
     cost: float | Tensor

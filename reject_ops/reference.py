@@ -100,8 +100,8 @@ def _phi(row: RowStatistics, classes: int, mass: Tensor, objective: Objective) -
             others + _one_minus_exp(log_r) ** 2 + (2 * log_y).exp(),
         ]
 
-    # A term of weight 0 is left out, even when it is infinite.
-    log_r = torch.where((mass == 0) & log_r.isinf(), -1, log_r)
+    if isinstance(objective.phi, FromLogProb):  # whose slope at -inf may be NaN, even at weight 0
+        log_r = torch.where((mass == 0) & log_r.isinf(), -1e4, log_r)
     terms = [phi_of_log_prob(log_y, objective), phi_of_log_prob(log_r, objective)]
     if objective.smoothing:
         keep = 1 - objective.smoothing

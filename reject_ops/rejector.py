@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from . import _arguments
+from ._torch_internals import KeepsBufferDtypes
 from .calibration import differentiable, minimise
 from .decisions import Decision, decide, log_mass
 
@@ -36,7 +37,7 @@ def _logistic(x: Tensor, right: Tensor, penalty: float, start: Tensor) -> Tensor
     return F.pad(weights.detach(), (0, len(start) - width))
 
 
-class CorrectnessRejector(nn.Module):
+class CorrectnessRejector(KeepsBufferDtypes):
     """Estimates the chance that the best class is right, and applies Chow's rule to that.
 
     It is a logistic regression on the model's confidence and its hidden state. One fit serves

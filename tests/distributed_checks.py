@@ -84,6 +84,14 @@ def linear(mesh):
         assert_same(got, [x, ws, bs], want, [x, w, b])
 
 
+def learnt_scale(mesh):
+    x, w, b, scale, y = random(5, 3), random(7, 3), random(7), random(), labels(5, 6)
+    ws, bs = spread(w, mesh, 0), spread(b, mesh, 0)
+    got = linear_reject_loss(x, ws, y, 0.2, linear_bias=bs, logit_scale=scale)
+    want = oracle.linear_loss(x, w, y, 0.2, linear_bias=b, logit_scale=scale)
+    assert_same(got, [scale, bs], want, [scale, b])
+
+
 def second_order(mesh):
     x, w, y, cost = (
         random(5, 3),
@@ -216,6 +224,7 @@ def metrics(mesh):
 CHECKS = [
     logits,
     linear,
+    learnt_scale,
     second_order,
     decisions,
     collectives,

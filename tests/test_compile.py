@@ -135,3 +135,11 @@ def test_the_other_entry_points_make_one_graph(device, name):
         value = function(u.requires_grad_(), y)
         results.append((value, *torch.autograd.grad(value.sum(), u)))
     torch.testing.assert_close(*results)
+
+
+def test_calibrating_again_and_again_does_not_keep_recompiling():
+    head, x = RejectHead(8, 5, 0.5), torch.randn(30, 8)
+    compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
+    for i in range(12):
+        head.temperature, head.offset = 1.1 + i / 7, 0.01 + i / 9
+        torch.testing.assert_close(compiled(x), head(x))

@@ -15,7 +15,6 @@ from reject_ops import (
     predict,
     predict_proba,
     ramp,
-    reject_rate,
     zero_one_c_risk,
 )
 from reject_ops.decisions import decide

@@ -128,3 +128,18 @@ def test_a_failed_calibration_changes_nothing():
     with pytest.raises(ValueError, match="coverage"):
         head.calibrate(x, y, coverage=2.0)
     assert (head.temperature, head.offset) == (1, 0) and head.linear.weight.requires_grad
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"phi": "gce"}])
+def test_a_cost_of_one_is_finite(options):
+    cost = torch.tensor([1.0, 0.5], requires_grad=True)
+    loss = RejectHead(8, 5, 1.0, **options)(torch.randn(2, 8), torch.tensor([0, 1]), cost)
+    assert loss.isfinite() and torch.autograd.grad(loss, cost)[0].isfinite().all()
+
+
+def test_float16_calibrates_as_float32_on_many_rows():
+    head, x = RejectHead(8, 5, 0.2), torch.randn(200_000, 8) * 200
+    nn.init.normal_(head.linear.weight, std=0.005)
+    y = (head.linear(x) / 2.5).softmax(1).multinomial(1)[:, 0]
+    head.half().calibrate(x.half(), y)
+    assert head.temperature == pytest.approx(2.5, rel=0.01)

@@ -6,6 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import INF, NAN, PHIS, REDUCTIONS, assert_near, check_linear, linear_logits
@@ -39,8 +40,9 @@ def multiplies(monkeypatch):
     """The sizes of the matrix products that the chunk loop makes."""
     sizes = []
     for name in ("write_product", "add_product"):
+        original = getattr(_chunks, name)
 
-        def counting(out, left, right, *bias, product=getattr(_chunks, name)):
+        def counting(out, left, right, *bias, product=original):
             sizes.append(left.numel() * right.shape[1])
             product(out, left, right, *bias)
 
@@ -250,3 +252,33 @@ def test_decisions(backend, small_tiles, classes, scratch_bytes):
         )
         torch.testing.assert_close(got, want, check_device=False)
     assert backend.ran("reduce")
+
+
+def test_an_ignored_row_does_not_reach_a_learnt_scale(default_backend):
+    x, w, y = layer()
+    x[0], y[0] = NAN, -100
+    results = check_linear(
+        default_backend, x, w, y, also=["logit_scale"], logit_scale=torch.tensor(2.0)
+    )
+    assert results[-1].isfinite()
+
+
+def test_a_checkpoint_recomputes_once_whatever_the_chunks():
+    (x, w, y), calls = layer(), []
+
+    def region(x):
+        calls.append(x)
+        return linear_reject_loss(
+            x.tanh(), w, y, 0.2, phi=FromLogProb(torch.square), scratch_bytes=1
+        )
+
+    torch.utils.checkpoint.checkpoint(region, x.requires_grad_(), use_reentrant=False).backward()
+    assert len(calls) == 2
+
+
+def test_autocast_around_a_second_order_backward_changes_nothing():
+    x, w, y = layer()
+    loss = linear_reject_loss(x, w.requires_grad_(), y, 0.2)
+    with torch.autocast("cpu", torch.bfloat16):
+        (got,) = torch.autograd.grad(loss, w, create_graph=True)
+    assert_near(got, torch.autograd.grad(loss, w)[0])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from oracle import DTYPES, PHIS, REDUCTIONS, assert_near, check, moved, problem
 
 from reject_ops import predict, reject_loss
+from reject_ops._objective import Columns
 
 # Where a vector, a pack, a block, a thread group or a part ends, on some backend.
 BOUNDARIES = [2, 4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]
@@ -148,3 +149,12 @@ def test_the_last_of_billions_of_logits(device, rows):
         losses = reject_loss(logits, y[-len(logits) :], 0.2, reduction="none", backend="fused")
         results.append((losses[-1], torch.autograd.grad(losses.sum(), logits)[0][-1].clone()))
     torch.testing.assert_close(*results, atol=0, rtol=2**-7)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_an_empty_shard(device, rows):
+    u = torch.empty(rows, 0, device=device, requires_grad=True)
+    y = torch.zeros(rows, dtype=torch.long, device=device)
+    table = torch.ops.reject_ops.reduce(u, y, *Columns(1, 0, "none", -100, first_class=5))
+    assert not table[1:].any()
+    assert torch.autograd.grad(table.sum(), u)[0].shape == u.shape

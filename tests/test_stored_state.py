@@ -1,4 +1,4 @@
-"""Format 1 of each module's state_dict, written out. These must load, and mean the same, for ever."""
+"""Format 1 of each module's state_dict. These must load, and mean the same, in every release."""
 
 import math
 

@@ -12,6 +12,7 @@ from torch import func, nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import RejectHead, RejectLoss, linear_reject_loss, reject_loss
 
@@ -224,3 +225,11 @@ def test_fused_says_why_it_cannot_run(batch):
 def test_a_bad_target_raises_under_vmap():
     with pytest.raises(IndexError, match="reject logit"):
         func.vmap(lambda u, y: reject_loss(u, y, 0.2))(torch.randn(2, 4), torch.tensor([0, 3]))
+
+
+def test_a_checkpoint_may_be_recomputed_outside_a_dispatch_mode(entry, batch):
+    def counted(*arguments):
+        with FlopCounterMode(display=False):
+            return checkpoint(entry, *arguments, use_reentrant=False)
+
+    assert_near(gradient(counted, *batch), expected(gradient, entry, batch))

@@ -206,7 +206,7 @@ def test_float16_takes_the_loss_scale_before_rounding(backend):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_half_precision_value_converts_exactly(backend, dtype):
-    """Least squares at cost 1 has the gradient 2 u, which rounds back to u for an upstream of 1/2."""
+    """Least squares at cost 1 has the gradient 2 u, so an upstream of 1/2 gives u back."""
     values = torch.arange(-(2**15), 2**15).short().view(dtype)
     values = values[(values.abs() >= torch.finfo().tiny) | (values == 0) | values.isnan()]
     u = F.pad(values, (1, 1))[None].to(backend.device).requires_grad_()
@@ -267,3 +267,16 @@ def test_the_module_is_the_function(device):
     options = {"phi": "gce", "q": 0.4, "weight": weight.to(device), "reduction": "none"}
     assert torch.equal(module(u, y), reject_loss(u, y, 0.3, **options))
     assert_near(module(u[:, :-1], y, cost, u[:, -1]), reject_loss(u, y, cost, **options))
+
+
+def test_the_cost_has_its_gradient_at_a_reject_logit_of_minus_infinity(backend):
+    u, y = problem()
+    u[:, -1] = -INF
+    gradient = check(backend, u, y, torch.tensor(1.0), also=["cost"], phi="gce")[-1]
+    assert gradient.item() == pytest.approx(-1 / 0.7)
+
+
+def test_casting_a_module_does_not_round_its_cost():
+    cost = torch.tensor(0.999)
+    assert torch.equal(RejectLoss(cost).bfloat16().cost, cost)
+    assert RejectLoss(cost).to("meta", torch.float16).cost.is_meta

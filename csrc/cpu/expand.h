@@ -93,7 +93,7 @@ class Expander {
     bool contiguous = in_step == 1 && out_step == 1;
 
     int64_t i = 0;
-    if (contiguous && width <= kLanes && out_rows == width + logits_.tail) {
+    if (contiguous && width <= kLanes && out_rows > 0 && out_rows == width + logits_.tail) {
       // A whole vector spills into the rows that follow, which are written later.
       int64_t whole = tile_.count - ceil_div(kLanes, out_rows);
       for (; i < whole && in_end_ - from >= i * in_rows + kLanes; ++i) {
