@@ -66,14 +66,13 @@ def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) 
     return target.contiguous()
 
 
-def without_ignored(input: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """(..., D) with its ignored rows zeroed, so that no gradient picks up 0 * NaN from them."""
+def hidden_target(input: Tensor, target: Tensor) -> Tensor | None:
+    """The class indices for hidden states (..., D); None for probabilities."""
     check_floats("input", input)
     check_tensor("target", target)
     if target.is_floating_point():
-        return input
-    ignored = class_indices(target, tuple(input.shape[:-1]), input.device) == ignore_index
-    return torch.where(ignored[..., None], 0, input)
+        return None
+    return class_indices(target, tuple(input.shape[:-1]), input.device)
 
 
 def row_logits(

@@ -71,6 +71,15 @@ def are_plain(*values: object) -> bool:
     return not internals.dispatch_modes()
 
 
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on this tensor's values: nothing traces it or must wait for it."""
+    return (
+        not (torch.compiler.is_compiling() or internals.is_transformed() or internals.is_tracing())
+        and are_plain(tensor)
+        and tensor.is_cpu
+    )
+
+
 def choose(backend: str, logits: Tensor, *others: object, unfused: str = "") -> int:
     """How to run a call on these tensors. `unfused` is a reason that rules the kernels out."""
     if backend != "auto":
@@ -81,7 +90,7 @@ def choose(backend: str, logits: Tensor, *others: object, unfused: str = "") -> 
         reason = unfused
     elif internals.is_transformed():
         reason = "torch.func transforms and forward-mode derivatives use the reference"
-    elif internals.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    elif internals.is_exporting() or internals.is_tracing():
         reason = "exported programs use the reference, so that they load without reject_ops"
     elif logits.is_cpu:
         reason = problem("cpu", None, backend == "auto")

@@ -15,7 +15,7 @@ from ._objective import TAIL, Columns, compute_dtype
 from ._products import add_product, write_product
 from ._statistics import merge
 
-Rows = slice | Tensor
+Index = slice | Tensor
 Gradients = list[Tensor | None]
 
 
@@ -45,7 +45,7 @@ def tiling_for(like: Tensor) -> _Tiling:
 
 
 class _Chunk(NamedTuple):
-    rows: Rows
+    rows: Index
     hidden: Tensor
     target: Tensor | None
 
@@ -88,7 +88,7 @@ class Sweep:
         return _native.on_huge_pages(self.layer.hidden.new_empty(self.step * columns))
 
     def _chunk(self, index: int) -> _Chunk:
-        rows: Rows = slice(index * self.step, (index + 1) * self.step)
+        rows: Index = slice(index * self.step, (index + 1) * self.step)
         if self.counted is not None:
             rows = self.counted[rows]
         hidden = self.layer.hidden[rows]
@@ -124,7 +124,7 @@ class Sweep:
             widths.append(logits.shape[1] - columns.tail)
         return parts[0] if len(parts) == 1 else merge(parts, widths, self.columns.moment)
 
-    def tables(self, visit: Callable[[Rows, Tensor], object]) -> None:
+    def tables(self, visit: Callable[[Index, Tensor], object]) -> None:
         """Calls `visit(rows, table of statistics)` for each chunk."""
         for index in range(self.chunk_count):
             chunk = self._chunk(index)

@@ -10,6 +10,7 @@ from . import _autograd, _native, _operators, reference
 from ._backends import DIRECT, OPERATOR, are_plain
 from ._objective import SHIFT, TAIL, Columns, Objective
 from ._operators import COLUMNS, OBJECTIVE, REVISION, checked_rows, dense
+from ._rows import Rows
 from ._torch_internals import bare_apply
 
 
@@ -125,8 +126,8 @@ class _Loss(torch.autograd.Function):
             classes = logits.shape[columns.dim] - columns.tail
 
             def definition(u: Tensor, reject: Tensor | None) -> Tensor:
-                rows = reference.reduce(u, target, columns)
-                return reference.loss(rows, target, reject, classes, objective)
+                sums = reference.reduce(u, target, columns)
+                return reference.loss(sums, Rows.of(target, objective), reject, classes)
 
             inputs = (logits, reject_logit)
             return *_autograd.reference_gradients(definition, inputs, wanted[:2], upstream), None

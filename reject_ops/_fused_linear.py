@@ -14,6 +14,7 @@ from ._chunks import Gradients, Layer
 from ._fused import derivative_table
 from ._objective import SHIFT, TAIL, Columns, Objective
 from ._operators import COLUMNS, OBJECTIVE, REVISION, dense
+from ._rows import Rows, without_ignored
 
 _LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, SymInt scratch_bytes"
 
@@ -21,7 +22,7 @@ _LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, Tensor? target, Sym
 def reference_logits(layer: Layer, target: Tensor | None, ignore_index: int) -> Tensor:
     hidden = layer.hidden
     if target is not None:
-        hidden = torch.where((target == ignore_index)[:, None], 0, hidden)
+        hidden = without_ignored(hidden, target, ignore_index)
     return torch.nn.functional.linear(hidden, layer.weight, layer.bias)
 
 
@@ -178,8 +179,9 @@ class _Loss(torch.autograd.Function):
             classes = layer.weight.shape[0] - columns.tail
 
             def definition(*inputs: Any) -> Tensor:
-                rows = _reference_table(Layer(*inputs[:3]), target, columns)
-                return reference.loss(rows, target, inputs[3], classes, objective, ctx.anchored)
+                sums = _reference_table(Layer(*inputs[:3]), target, columns)
+                rows = Rows.of(target, objective)
+                return reference.loss(sums, rows, inputs[3], classes, ctx.anchored)
 
             inputs = (*layer, reject_logit)
             return *_autograd.reference_gradients(definition, inputs, wanted, upstream), None

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from . import _native, _ranges, reference
 from ._autograd import no_autocast
-from ._chunks import Gradients, Layer, Rows, Sweep
+from ._chunks import Gradients, Index, Layer, Sweep
 from ._objective import EXP_SUM, LABEL, SHIFT, TAIL, Columns, Objective, compute_dtype
+from ._rows import Rows
 
 
 def new_table(layer: Layer, tail: int) -> Tensor:
@@ -20,7 +21,7 @@ def new_table(layer: Layer, tail: int) -> Tensor:
 def reduce(layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes: int) -> Tensor:
     table = new_table(layer, columns.tail)
 
-    def save(rows: Rows, part: Tensor) -> None:
+    def save(rows: Index, part: Tensor) -> None:
         table[:, rows] = part[: len(table)]
 
     with no_autocast(layer.hidden):
@@ -60,7 +61,9 @@ def _apply_phi(
     # Fresh hooks, or this inner backward would make a checkpoint recompute for every chunk.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
         leaf = table.detach().requires_grad_()
-        losses = reference.loss(leaf, target, None, classes, objective._replace(reduction="none"))
+        losses = reference.loss(
+            leaf, Rows.of(target, objective._replace(reduction="none")), None, classes
+        )
         table[SHIFT + 1 :] = torch.autograd.grad(losses.sum(), leaf)[0][SHIFT + 1 :]
     return losses.detach()
 
@@ -104,9 +107,9 @@ def forward(
     if objective.weight is not None or not isinstance(objective.phi, str):  # no kernel checks first
         target = _ranges.checked_for(objective, target, classes)
     if objective.reduction == "mean":
-        divisor = reference.row_weights(objective, target, table.dtype).sum()
+        divisor = Rows.of(target, objective).weights(table.dtype).sum()
 
-    def derivatives(rows: Rows, part: Tensor) -> Tensor:
+    def derivatives(rows: Index, part: Tensor) -> Tensor:
         cost: Any = objective.cost
         own = objective._replace(cost=cost[rows]) if getattr(cost, "ndim", 0) else objective
         reject: Any = None if reject_logit is None else reject_logit[rows]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _torch_internals as internals
+from ._backends import can_read
 from ._objective import Objective
 
 _LAST_COLUMN = (
@@ -60,6 +61,8 @@ def require(values: Tensor, name: str, high: int) -> Tensor:
 
     Add the result to something that is used, or a compiler drops the check.
     """
+    if can_read(values):
+        return _require(values.detach(), name, high)
     if internals.is_exporting():  # an exported program holds only PyTorch's own operators
         _assert_within(values, name, high)
         return _zero(values)
@@ -74,6 +77,10 @@ def checked_target(
     q: float | Tensor = 0.0,
 ) -> Tensor:
     """`target`, once it, `q` and the costs of its counted rows are known to be in range."""
+    if type(cost) is float and type(q) is float and can_read(target) and target.numel():
+        low, top = target.aminmax()
+        if 0 <= int(low) <= int(top) < classes:
+            return target
     ignored = target == ignore_index
     zero = require(target.masked_fill(ignored, 0), "target", classes - 1)
     if isinstance(cost, Tensor):

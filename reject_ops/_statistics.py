@@ -9,6 +9,14 @@ from torch import Tensor
 from ._objective import EXP_SUM, EXTRA, LABEL, SHIFT, TAIL
 
 
+class Softmax(NamedTuple):
+    """log p_k = u_k - top - log_total."""
+
+    top: Tensor
+    gaps: Tensor  # u - top at the label and at each tail column, stacked
+    log_total: Tensor
+
+
 class RowStatistics(NamedTuple):
     """What one read of the logits u gives. Every field is shaped like the target.
 
@@ -24,30 +32,24 @@ class RowStatistics(NamedTuple):
 
     def logsumexp(self) -> Tensor:
         """log Σ exp u over the whole row."""
-        top, _, exps = self.terms()
-        return top + _total(exps).log()
+        softmax = self.softmax()
+        return softmax.top + softmax.log_total
 
-    def log_probs(self) -> tuple[Tensor, ...]:
-        """log softmax(u) at the label, then at each tail column; accurate near 0 too."""
-        _, gaps, exps = self.terms()
-        log_total = _total(exps).log()
-        result = []
-        for j, gap in enumerate(gaps):
-            odds = _total(exps[:j] + exps[j + 1 :]) * (-gap.clamp(min=-2)).exp()
-            result.append(torch.where(gap > -1, -odds.log1p(), gap - log_total))
-        return tuple(result)
+    def log_probs(self) -> Tensor:
+        """log softmax(u) at the label and then at each tail column, stacked along dimension 0."""
+        softmax = self.softmax()
+        return softmax.gaps - softmax.log_total
 
-    def terms(self) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """The row's maximum; the label and tail less that; their exponentials, then the others'."""
-        top = self.shift
-        for logit in self.tail:
-            top = torch.maximum(top, logit.detach())
-        gaps = [logit - top for logit in (self.label_logit, *self.tail)]
-        return top, gaps, [gap.exp() for gap in gaps] + [self.exp_sum * (self.shift - top).exp()]
-
-
-def _total(terms: list[Tensor]) -> Tensor:
-    return sum(terms[1:], terms[0])
+    def softmax(self) -> Softmax:
+        entries = torch.stack([self.label_logit, *self.tail])
+        # Where one of these entries is the largest, the gradient through `top` cancels its own,
+        # and what remains is the sum of the small probabilities instead of 1 - p.
+        top = entries.amax(0).clamp(min=self.shift)
+        gaps = entries - top
+        exps = gaps.exp()
+        ones = exps.detach().floor()  # kept out of the sum, so that log p keeps its digits near 0
+        small = (exps - ones).sum(0) + self.exp_sum * (self.shift - top).exp()
+        return Softmax(top, gaps, (small + (ones.sum(0) - 1)).log1p())
 
 
 def from_table(table: Tensor, labelled: bool = True) -> RowStatistics:

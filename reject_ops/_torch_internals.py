@@ -12,6 +12,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 below_autograd = torch._C._AutoDispatchBelowAutograd
 assert_async = torch._assert_async
 dispatch_modes = torch._C._len_torch_dispatch_stack
+is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 
 

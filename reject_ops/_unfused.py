@@ -1,12 +1,13 @@
-"""The losses that need whole rows, in plain PyTorch: any callable Φ, and probability targets."""
+"""The losses that need whole rows in PyTorch: any callable Φ, and probability targets."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from . import _arguments, _backends, _ranges, _sharding, reference
-from ._objective import FromLogProb, Objective, Phi, compute_dtype
+from . import _arguments, _backends, _fused, _ranges, _sharding, reference
+from ._objective import EXP_SUM, SHIFT, Columns, FromLogProb, Objective, Phi, compute_dtype
+from ._rows import Rows, weighed, without_ignored
 
 
 def needs_whole_rows(target: Tensor, phi: Phi) -> bool:
@@ -33,35 +34,29 @@ def probabilities(target: Tensor, shape: tuple[int, ...], dim: int, like: Tensor
     return target.movedim(dim, -1)
 
 
-def whole_rows(
-    logits: Tensor, reject_logit: Tensor | None, dim: int, anchored: bool = False
-) -> Tensor:
+def whole_rows(logits: Tensor, reject_logit: Tensor | None, dim: int) -> Tensor:
     """(..., K + 1) in the compute type."""
     u = logits.movedim(dim, -1).to(compute_dtype(logits.dtype))
-    if reject_logit is None:
-        return u
-    return torch.cat(
-        [u, (reject_logit + u.logsumexp(-1) if anchored else reject_logit)[..., None]], -1
-    )
+    return u if reject_logit is None else torch.cat([u, reject_logit[..., None]], -1)
 
 
-def loss(u: Tensor, target: Tensor, objective: Objective) -> Tensor:
+def loss(u: Tensor, target: Tensor, objective: Objective, backend: str) -> Tensor:
     phi = objective.phi
     if not target.is_floating_point() and callable(phi):
         return _callable_loss(phi, u, target, objective)
     if not isinstance(phi, str | FromLogProb):
         raise TypeError(f"probability targets need a built-in phi or FromLogProb, got {phi!r}")
-    return _probability_loss(u, target, objective)
+    losses = _expected_losses(u, _shares(target.to(u.dtype), objective), objective, backend)
+    return losses if objective.reduction == "none" else getattr(losses, objective.reduction)()
 
 
 def _callable_loss(
     phi: Callable[[Tensor, Tensor], Tensor], u: Tensor, target: Tensor, objective: Objective
 ) -> Tensor:
     classes = u.shape[-1] - 1
-    target = _ranges.checked_for(objective, target, classes)
-    counted = target != objective.ignore_index
-    u = torch.where(counted[..., None], u, 0).reshape(-1, classes + 1)
-    labels = (target * counted).flatten()
+    rows = Rows.checked(target, objective, classes)
+    u = without_ignored(u, target, objective.ignore_index).reshape(-1, classes + 1)
+    labels = rows.label.flatten()
     terms = [phi(u, labels), phi(u, torch.full_like(labels, classes))]
     if terms[0].shape != labels.shape:
         raise ValueError(
@@ -69,40 +64,36 @@ def _callable_loss(
             f"{tuple(terms[0].shape)}. Give it reduction='none'."
         )
     phi_label, phi_reject = (term.reshape(target.shape) for term in terms)
-    mass = reference.reject_mass(objective, counted, u.dtype)
-    return reference.reduced(phi_label + reference.weighed(mass, phi_reject), target, objective)
+    return rows.reduced(phi_label + weighed(rows.mass(u.dtype), phi_reject))
 
 
-def _phi_of_every_entry(u: Tensor, objective: Objective, log_total: Tensor) -> Tensor:
-    """`u` is shifted so that log p = u - log_total, except for least squares."""
-    if objective.phi not in ("squared", "least_squares"):
-        return reference.phi_of_log_prob(u - log_total, objective)
-    scores = u if objective.phi == "least_squares" else (u - log_total).exp()
-    return scores.square().sum(-1, keepdim=True) - 2 * scores + 1
-
-
-def _probability_loss(u: Tensor, probs: Tensor, objective: Objective) -> Tensor:
-    """Σ_y probs[y] weight[y] L(u, y), for `probs` shaped (..., K)."""
+def _shares(probs: Tensor, objective: Objective) -> Tensor:
+    """The weight of Φ(u, j) for each of the K + 1 entries j, in Σ_y probs[y] weight[y] L(u, y)."""
     if objective.ignore_index >= 0:
         raise ValueError("ignore_index does not apply to probability targets")
-    probs = probs.to(u.dtype)
-    for name, value in (("cost", objective.cost), ("q", objective.q)):
-        if isinstance(value, Tensor):
-            u = u + _ranges.require(value, name, 1)
     if objective.weight is not None:
         probs = probs * objective.weight
     total = probs.sum(-1)
-    mass = (1 - objective.cost) * total
-    shares = torch.cat([probs, mass.to(u.dtype)[..., None]], -1)
-    if objective.smoothing:
-        uniform = objective.smoothing * (total + mass) / u.shape[-1]
-        shares = (1 - objective.smoothing) * shares + uniform.to(u.dtype)[..., None]
+    for name, value in (("cost", objective.cost), ("q", objective.q)):
+        if isinstance(value, Tensor):
+            total = total + _ranges.require(value, name, 1)
+    mass = ((1 - objective.cost) * total).to(probs.dtype)
+    shares = torch.cat([probs, mass[..., None]], -1)
+    if not objective.smoothing:
+        return shares
+    uniform = objective.smoothing * (total + mass) / shares.shape[-1]
+    return (1 - objective.smoothing) * shares + uniform[..., None]
 
-    log_total = u
+
+def _expected_losses(u: Tensor, shares: Tensor, objective: Objective, backend: str) -> Tensor:
     if objective.phi != "least_squares":
-        u = u - u.detach().amax(-1, keepdim=True)
-        log_total = u.exp().sum(-1, keepdim=True).log()
-    losses = reference.weighed(shares, _phi_of_every_entry(u, objective, log_total)).sum(-1)
-    if objective.reduction == "none":
-        return losses
-    return losses.sum() if objective.reduction == "sum" else losses.mean()
+        columns = Columns(u.dim() - 1, 0, "none", -1)
+        table = _fused.statistics(_backends.choose(backend, u), u, None, columns)
+        u, log_total = u - table[SHIFT].detach()[..., None], table[EXP_SUM].log()
+        if objective.phi == "ce":  # linear in log p, which saves a pass
+            return shares.sum(-1) * log_total - weighed(shares, u).sum(-1)
+        u = u - log_total[..., None]
+        if objective.phi != "squared":
+            return weighed(shares, reference.phi_of_log_prob(u, objective)).sum(-1)
+        u = u.exp()
+    return shares.sum(-1) * (u.square().sum(-1) + 1) - 2 * (shares * u).sum(-1)

@@ -47,6 +47,12 @@ def decision_from_table(
     return decide(fields[EXTRA].long(), margin)
 
 
+def _suits_kernels(input: Tensor, classes: int) -> bool:
+    return classes <= MOST_INDEXED and (
+        torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED
+    )
+
+
 def _predict(input: Tensor, reject_logit: Tensor | None, dim: int, tail: int) -> Decision:
     classes = _arguments.class_count("input", input.shape[dim], tail)
     columns = Columns(dim, tail, "argmax", -1)
@@ -57,9 +63,7 @@ def _predict(input: Tensor, reject_logit: Tensor | None, dim: int, tail: int) ->
     if _sharding.is_distributed(input):
         table = _sharding.statistics(input, None, columns, "auto")
         return decision_from_table(table, reject_logit, classes)
-    if classes <= MOST_INDEXED and (
-        torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED
-    ):
+    if _suits_kernels(input, classes):
         route = _backends.choose("auto", input)
         if route != _backends.REFERENCE:
             table = _fused.statistics(route, input, None, columns)
@@ -96,7 +100,7 @@ def log_mass(cost: float | Tensor, shape: tuple[int, ...], like: Tensor) -> Tens
     cost = _arguments.row_fractions("cost", cost, shape, like)
     dtype = compute_dtype(like.dtype)
     if not isinstance(cost, Tensor):
-        return like.new_full((), 1 - cost, dtype=dtype).log()
+        return like.new_full((), 1 - cost, dtype=dtype).log_()
     mass = (1 - cost + _ranges.require(cost, "cost", 1)).to(dtype)
     return torch.where(mass == 0, -torch.inf, mass.masked_fill(mass == 0, 1).log())  # or 0 / 0
 
@@ -108,11 +112,15 @@ def chow(probs: Tensor, cost: float | Tensor, *, dim: int = 1) -> Decision:
     """
     dim = _arguments.class_dim(probs, dim)
     _arguments.class_count("probs", probs.shape[dim], 0)
-    zero = probs.new_zeros(()).expand((*probs.shape[:dim], *probs.shape[dim + 1 :]))
-    label, _, negated = predict(probs, reject_logit=zero, dim=dim)
-    best = -negated
+    if _suits_kernels(probs, probs.shape[dim]):
+        zero = probs.new_zeros(()).expand((*probs.shape[:dim], *probs.shape[dim + 1 :]))
+        label, _, negated = _predict(probs, zero, dim, 0)
+        best = -negated
+    else:
+        best, label = probs.detach().max(dim)
+        best = best.to(compute_dtype(best.dtype))
     # Catches logits given by mistake. Rounding may take a probability a little past 1.
-    best = best + _ranges.require(best.masked_fill(~((best < 0) | (best > 1.01)), 0), "probs", 1)
+    best = best + _ranges.require(best.nan_to_num(0) * 0.99, "0.99 times the largest of probs", 1)
     return decide(label, log_mass(cost, tuple(best.shape), best).detach() - best.log())
 
 

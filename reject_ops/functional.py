@@ -6,6 +6,7 @@ from torch import Tensor
 from . import _arguments, _backends, _fused, _ranges, _sharding, _unfused, reference
 from ._autograd import objective_needs_grad
 from ._objective import Columns, Phi
+from ._rows import Rows, weighed
 from ._statistics import RowStatistics, from_table
 
 
@@ -66,7 +67,9 @@ def reject_loss(
             target = _unfused.probabilities(target, (*rows[:dim], classes, *rows[dim:]), dim, input)
         else:
             target = _arguments.class_indices(target, rows, input.device)
-        return _unfused.loss(_unfused.whole_rows(input, reject_logit, dim), target, objective)
+        return _unfused.loss(
+            _unfused.whole_rows(input, reject_logit, dim), target, objective, backend
+        )
 
     target = _arguments.class_indices(target, rows, like.device)
     columns = Columns(dim, tail, objective.moment, ignore_index)
@@ -81,8 +84,7 @@ def reject_loss(
         ):
             return _fused.loss(route, input, target, reject_logit, columns, objective)
         table = _fused.statistics(route, input, target, columns)
-    target = _ranges.checked_for(objective, target, classes)
-    return reference.loss(table, target, reject_logit, classes, objective)
+    return reference.loss(table, Rows.checked(target, objective, classes), reject_logit, classes)
 
 
 def row_statistics(
@@ -173,8 +175,7 @@ def defer_loss(
     objective = _arguments.objective(
         row.shift, rows, classes, 0.0, "ce", None, weight, ignore_index, reduction, 0.0
     )
-    log_probs = torch.stack(row.log_probs(), -1)
-    shares = right.to(log_probs.dtype)
-    helped = shares.amax(-1, keepdim=True)
-    shares = torch.cat([helped * alpha + (1 - helped), shares], -1)
-    return reference.reduced(reference.weighed(shares, -log_probs).sum(-1), target, objective)
+    shares = right.movedim(-1, 0).to(row.shift.dtype)
+    own = torch.ones_like(row.shift) if alpha == 1 else 1 - (1 - alpha) * shares.amax(0)
+    losses = -weighed(torch.cat([own[None], shares]), row.log_probs()).sum(0)
+    return Rows.of(target, objective).reduced(losses)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import _arguments, _sharding, reference
 from ._objective import Columns
+from ._rows import without_ignored
 from ._torch_internals import has_hooks
 from .calibration import best_temperature, differentiable, fit_offset
 from .decisions import Decision, log_mass, predict
@@ -91,10 +92,11 @@ class RejectHead(LossSettings):
             raise ValueError(f"input is shaped {tuple(input.shape)}, not (..., {self.in_features})")
         if target is None:
             return self._decide(input, cost).shifted(self.offset)
-        input = _arguments.without_ignored(input, target, self.ignore_index)
-        if isinstance(cost, Tensor) and cost.dim() and not target.is_floating_point():
-            cost = _arguments.row_fractions("cost", cost, tuple(input.shape[:-1]), input)
-            cost = torch.where(target.long() == self.ignore_index, 0, cost)
+        if (labels := _arguments.hidden_target(input, target)) is not None:
+            input = without_ignored(input, labels, self.ignore_index)
+            if isinstance(cost, Tensor) and cost.dim():
+                cost = _arguments.row_fractions("cost", cost, tuple(labels.shape), input)
+                cost = torch.where(labels == self.ignore_index, 0, cost)
         reject = self._reject_term(input, cost)
         return self._loss(input, target, cost, reject, self.anchored, 1.0, **self.options())
 
@@ -121,7 +123,8 @@ class RejectHead(LossSettings):
         """
         self._check_unsharded()
         cost, target = self.cost if cost is None else cost, differentiable(target)
-        input = differentiable(_arguments.without_ignored(input, target, self.ignore_index))
+        target = _arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
+        input = differentiable(without_ignored(input, target, self.ignore_index))
         never = differentiable(input.new_full(input.shape[:-1], -torch.inf))
         options = {"ignore_index": self.ignore_index, "backend": self.backend}
         previous = self.temperature

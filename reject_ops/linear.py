@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arguments, _backends, _fused_linear, _ranges, _sharding, _unfused, reference
+from . import _arguments, _backends, _fused, _fused_linear, _sharding, _unfused, reference
 from ._autograd import objective_needs_grad
 from ._chunks import Layer, tiling_for
 from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype
+from ._rows import Rows, without_ignored
 from .decisions import Decision, decision_from_table
+
+_FEW_LOGITS = 1 << 15
 
 
 def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Tensor) -> Layer:
@@ -77,6 +80,25 @@ def _table(
     return _fused_linear.statistics(route, layer, target, columns, scratch_bytes)
 
 
+def _is_small(layer: Layer) -> bool:
+    """Whether the logits are so few that setting up the chunk loop would take longer."""
+    hidden, weight, _ = layer
+    return (
+        not torch.compiler.is_compiling()
+        and hidden.is_cpu
+        and len(hidden) * len(weight) <= _FEW_LOGITS
+    )
+
+
+def _held_logits(
+    layer: Layer, target: Tensor | None, columns: Columns, reject: Tensor | None, anchored: bool
+) -> tuple[Tensor, Tensor | None]:
+    """All the layer's logits, in the compute type, and the reject logit to set beside them."""
+    logits = _fused_linear.reference_logits(layer, target, columns.ignore_index)
+    logits = reference.transformed(logits, columns)
+    return logits, reject + logits.logsumexp(1) if anchored and reject is not None else reject
+
+
 def _fits_in_loop(route: int, layer: Layer, objective: Objective) -> bool:
     """Whether Φ can run inside the chunk loop, which takes three products and not four."""
     if route == _backends.REFERENCE or objective_needs_grad(objective):
@@ -135,8 +157,9 @@ def linear_reject_loss(
     input, target, cost, reject_logit, weight = _sharding.whole(
         input, target, cost, reject_logit, weight
     )
-    if isinstance(logit_scale, Tensor):
-        input = _arguments.without_ignored(input, target, ignore_index)
+    labels = _arguments.hidden_target(input, target)
+    if labels is not None and isinstance(logit_scale, Tensor):
+        input = without_ignored(input, labels, ignore_index)
     layer = _layer(input, linear_weight, linear_bias, logit_scale)
     hidden, rows, tail = layer.hidden, tuple(input.shape[:-1]), int(reject_logit is None)
     classes = _arguments.class_count("linear_weight", linear_weight.shape[0], tail)
@@ -151,34 +174,36 @@ def linear_reject_loss(
     if anchored and (reject_logit is None or phi == "least_squares"):
         raise ValueError("anchored needs a reject_logit, and a phi other than 'least_squares'")
     columns = _columns(tail, objective.moment, ignore_index, logit_scale, softcap)
-    scratch_bytes = _scratch(scratch_bytes, hidden)
-    sharded = _sharding.is_distributed(linear_weight)
+    budget, sharded = _scratch(scratch_bytes, hidden), _sharding.is_distributed(linear_weight)
+    labels = labels if labels is None else labels.flatten()
 
-    if _unfused.needs_whole_rows(target, phi):
+    if labels is None or _unfused.needs_whole_rows(labels, phi):
         _unfused.check_allowed(linear_weight, backend)
-        if target.is_floating_point():
-            target = _unfused.probabilities(target, (*rows, classes), -1, hidden)
-            target = target.reshape(-1, classes)
-            logits = _fused_linear.reference_logits(layer, None, ignore_index)
-        else:
-            target = _arguments.class_indices(target, rows, hidden.device).flatten()
-            logits = _fused_linear.reference_logits(layer, target, ignore_index)
-        u = _unfused.whole_rows(reference.transformed(logits, columns), reject_logit, 1, anchored)
-        loss = _unfused.loss(u, target, objective)
+        logits, reject_logit = _held_logits(layer, labels, columns, reject_logit, anchored)
+        if labels is None:
+            labels = _unfused.probabilities(target, (*rows, classes), -1, hidden).reshape(
+                -1, classes
+            )
+        loss = _unfused.loss(
+            _unfused.whole_rows(logits, reject_logit, 1), labels, objective, backend
+        )
         return loss.reshape(rows) if reduction == "none" else loss
 
-    target = _arguments.class_indices(target, rows, hidden.device).flatten()
     route = _backends.REFERENCE
     if not sharded:
-        route = _backends.choose(backend, *layer, target, reject_logit, *objective[1:4])
-    if _fits_in_loop(route, layer, objective):
-        loss = _fused_linear.loss(
-            route, layer, target, reject_logit, columns, objective, scratch_bytes, anchored
-        )
+        route = _backends.choose(backend, *layer, labels, reject_logit, *objective[1:4])
+    if not _fits_in_loop(route, layer, objective):
+        table = _table(layer, labels, columns, budget, backend, objective.cost)
+        counted = Rows.checked(labels, objective, classes)
+        loss = reference.loss(table, counted, reject_logit, classes, anchored)
+    elif scratch_bytes is None and isinstance(phi, str) and _is_small(layer):
+        logits, reject_logit = _held_logits(layer, labels, columns, reject_logit, anchored)
+        columns = columns._replace(scale=1.0, softcap=0.0)
+        loss = _fused.loss(route, logits, labels, reject_logit, columns, objective)
     else:
-        table = _table(layer, target, columns, scratch_bytes, backend, objective.cost)
-        target = _ranges.checked_for(objective, target, classes)
-        loss = reference.loss(table, target, reject_logit, classes, objective, anchored)
+        loss = _fused_linear.loss(
+            route, layer, labels, reject_logit, columns, objective, budget, anchored
+        )
     return loss.reshape(rows) if reduction == "none" else loss
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _arguments, _ranges
+from ._objective import compute_dtype
 from .decisions import Decision
 
 _NO_LIMIT = 1 << 62  # decisions do not say how many classes there are
@@ -57,7 +58,7 @@ def _checked(decision: Decision, target: Tensor, cost: float | Tensor) -> tuple[
 
 
 def _losses(rejected: Tensor, wrong: Tensor, cost: float | Tensor, like: Tensor) -> Tensor:
-    return torch.where(rejected, cost, wrong.to(torch.promote_types(like.dtype, torch.float32)))
+    return torch.where(rejected, cost, wrong.to(compute_dtype(like.dtype)))
 
 
 def zero_one_c_risk(
@@ -65,7 +66,15 @@ def zero_one_c_risk(
 ) -> Tensor:
     """The mean of `cost` for a refusal, 1 for a wrong answer and 0 for a right one."""
     if isinstance(target, Tensor) and target.is_cpu and not torch.compiler.is_compiling():
-        return Outcomes.of(decision, target, ignore_index, cost).losses().mean()
+        rows = Outcomes.of(decision, target, ignore_index, cost)
+        if isinstance(rows.cost, Tensor) or not len(rows.target):
+            return rows.losses().mean()
+        refusals, errors = (
+            rows.rejected.count_nonzero(),
+            (rows.wrong & ~rows.rejected).count_nonzero(),
+        )
+        risk = (rows.cost * int(refusals) + int(errors)) / len(rows.target)
+        return rows.margin.new_full((), risk, dtype=compute_dtype(rows.margin.dtype))
     # Fixed shapes, for a GPU that must not wait and for a compiler.
     target, cost = _checked(decision, target, cost)
     target = _ranges.checked_target(target, _NO_LIMIT + 1, ignore_index, cost)
@@ -142,8 +151,12 @@ class RiskCoverage(NamedTuple):
 
 def sums_by_margin(margin: Tensor, *values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The distinct margins, rising; and up to each, the number of rows and each value's sum."""
-    margin, order = margin.nan_to_num(torch.inf, torch.inf, -torch.inf).sort()
-    cuts, sizes = margin.unique_consecutive(return_counts=True)
+    margin = (
+        margin.detach().to(compute_dtype(margin.dtype)).nan_to_num(torch.inf, torch.inf, -torch.inf)
+    )
+    # NumPy's sort is vectorised, and several times faster than PyTorch's on the CPU.
+    order = torch.from_numpy(margin.numpy().argsort()) if margin.is_cpu else margin.argsort()
+    cuts, sizes = margin[order].unique_consecutive(return_counts=True)
     rows = sizes.cumsum(0)
     return cuts, rows.double(), [v[order].cumsum(0, dtype=torch.float64)[rows - 1] for v in values]
 

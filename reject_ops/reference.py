@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._objective import Columns, FromLogProb, Objective, compute_dtype
+from ._rows import Rows, surely_finite, weighed
 from ._statistics import RowStatistics, from_table
 
 _SMALLEST_Q = 1e-20  # below this, GCE equals CE to the last bit
@@ -83,81 +84,40 @@ def phi_of_log_prob(log_p: Tensor, objective: Objective) -> Tensor:
     return torch.where(q > _SMALLEST_Q, _one_minus_exp(floored * log_p) / floored, -log_p)
 
 
-def _phi(row: RowStatistics, classes: int, mass: Tensor, objective: Objective) -> list[Tensor]:
-    """Φ(u, y) and Φ(u, reject)."""
+def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Objective) -> Tensor:
+    """Φ(u, y) and Φ(u, reject), stacked. Flipping a stack gives each term the other's entry."""
     if objective.phi == "least_squares":
-        y, r = row.label_logit, row.tail[0]
-        return [row.extra + (y - 1) ** 2 + r**2, row.extra + y**2 + (r - 1) ** 2]
+        scores = torch.stack([row.label_logit, *row.tail])
+        return row.extra + (scores - 1).square() + scores.flip(0).square()
 
-    log_y, log_r = row.log_probs()
-    if objective.phi == "squared" or objective.smoothing:
-        top, gaps, exps = row.terms()
-        log_total = (exps[0] + exps[1] + exps[2]).log()
+    top, gaps, log_total = row.softmax()
+    log_p = gaps - log_total
     if objective.phi == "squared":
         others = row.extra * (2 * (row.shift - top - log_total)).exp()
-        return [
-            others + _one_minus_exp(log_y) ** 2 + (2 * log_r).exp(),
-            others + _one_minus_exp(log_r) ** 2 + (2 * log_y).exp(),
-        ]
-
-    if isinstance(objective.phi, FromLogProb):  # whose slope at -inf may be NaN, even at weight 0
-        log_r = torch.where((mass == 0) & log_r.isinf(), -1e4, log_r)
-    terms = [phi_of_log_prob(log_y, objective), phi_of_log_prob(log_r, objective)]
-    if objective.smoothing:
-        keep = 1 - objective.smoothing
-        uniform = log_total - (row.extra + classes * (row.shift - top) + gaps[1]) / (classes + 1)
-        return [keep * term + objective.smoothing * uniform if keep else uniform for term in terms]
-    return terms
-
-
-def reject_mass(objective: Objective, counted: Tensor, dtype: torch.dtype) -> Tensor:
-    """1 - cost for each row."""
-    return torch.where(counted, 1 - objective.cost, counted.new_zeros((), dtype=dtype)).to(dtype)
-
-
-def row_weights(objective: Objective, target: Tensor, dtype: torch.dtype) -> Tensor:
-    counted = target != objective.ignore_index
-    if objective.weight is None:
-        return counted.to(dtype)
-    return objective.weight.gather(0, (target * counted).flatten()).view_as(target) * counted
-
-
-def reduced(losses: Tensor, target: Tensor, objective: Objective) -> Tensor:
-    """Weighs the rows' losses and applies the reduction."""
-    weights = row_weights(objective, target, losses.dtype)
-    counted = target != objective.ignore_index
-    losses = torch.where(counted, losses, 0) * weights
-    if objective.reduction == "none":
-        return losses
-    if objective.reduction == "sum":
-        return losses.sum()
-    # With no counted row the mean is NaN and every derivative is 0.
-    divisor = torch.where(counted.any(), weights.sum(), 1)
-    return torch.where(counted.any(), losses.sum() / divisor, torch.nan)
+        return others + _one_minus_exp(log_p).square() + (2 * log_p).exp().flip(0)
+    if isinstance(objective.phi, FromLogProb) and not surely_finite(log_p):
+        # Its slope at -inf may be NaN, which a weight of 0 would not cancel.
+        stand_in = torch.where(log_p[1].isinf() & (mass == 0), -1e4, log_p[1])
+        log_p = torch.stack([log_p[0], stand_in])
+    terms = phi_of_log_prob(log_p, objective)
+    if not objective.smoothing:
+        return terms
+    keep = 1 - objective.smoothing
+    uniform = log_total - (row.extra + classes * (row.shift - top) + gaps[1]) / (classes + 1)
+    return keep * terms + objective.smoothing * uniform if keep else uniform.expand_as(terms)
 
 
 def loss(
-    table: Tensor,
-    target: Tensor,
-    reject_logit: Tensor | None,
-    classes: int,
-    objective: Objective,
-    anchored: bool = False,
+    table: Tensor, rows: Rows, reject_logit: Tensor | None, classes: int, anchored: bool = False
 ) -> Tensor:
     """The loss from a table of statistics. An anchored reject logit is relative to logsumexp."""
     row = from_table(table)
-    counted = target != objective.ignore_index
     if reject_logit is not None:
-        reject_logit = torch.where(counted, reject_logit, 0)
+        reject_logit = rows.only(reject_logit)
         if anchored:  # worked at shift 0, where no digits are lost
             row = row._replace(shift=row.shift * 0, label_logit=row.label_logit - row.shift)
             reject_logit = reject_logit + row.logsumexp()
         row = row._replace(tail=(reject_logit,))
-    mass = reject_mass(objective, counted, table.dtype)
-    phi_label, phi_reject = _phi(row, classes, mass, objective)
-    return reduced(phi_label + weighed(mass, phi_reject), target, objective)
-
-
-def weighed(weight: Tensor, term: Tensor) -> Tensor:
-    """weight * term, where a weight of 0 leaves out even an infinite term."""
-    return weight * torch.where((weight == 0) & term.isinf(), 0, term)
+    mass = rows.mass(table.dtype)
+    phi_label, phi_reject = _phi(row, classes, mass, rows.objective)
+    return rows.reduced(phi_label + weighed(mass, phi_reject))

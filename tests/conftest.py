@@ -80,3 +80,8 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def small_layers_take_the_chunk_loop(monkeypatch):
+    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", -1)

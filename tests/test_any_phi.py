@@ -104,7 +104,7 @@ def test_row_statistics(backend, tail):
         u.double().log_softmax(1),
     )
     want = torch.cat([log_p.gather(1, y[:, None]), log_p[:, 70 - tail :]], 1)
-    assert_same_with_gradient(torch.stack(row.log_probs(), 1), want, u)
+    assert_same_with_gradient(row.log_probs().movedim(0, 1), want, u)
     assert_same_with_gradient(
         row.extra / (70 - tail) + row.shift - row.logsumexp(), log_p[:, : 70 - tail].mean(1), u
     )

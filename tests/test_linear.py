@@ -52,11 +52,12 @@ def multiplies(monkeypatch):
 
 @settings(max_examples=120)
 @given(data=st.data())
-def test_any_shape_and_options(backend, small_tiles, data):
+def test_any_shape_and_options(backend, small_tiles, monkeypatch, data):
     def maybe(*values):
         return data.draw(st.sampled_from(values))
 
     torch.manual_seed(data.draw(st.integers(0, 1000)))
+    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", maybe(-1, 1 << 15))
     rows, classes, dtype = (
         maybe((), (5,), (3, 7)),
         maybe(2, 7, 8, 9, 16, 70),
@@ -129,7 +130,9 @@ def test_float16_keeps_what_the_loss_scale_saves(default_backend):
 
 @pytest.mark.parametrize("poison", [NAN, INF])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
-def test_an_ignored_row_reaches_nothing(backend, poison, reduction):
+@pytest.mark.parametrize("few_logits", [-1, 1 << 15])
+def test_an_ignored_row_reaches_nothing(backend, monkeypatch, poison, reduction, few_logits):
+    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", few_logits)
     x, w, y = layer()
     reject = torch.randn(9)
     x[2], reject[2], y[2] = poison, poison, -100

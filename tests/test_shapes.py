@@ -10,7 +10,7 @@ from reject_ops import predict, reject_loss
 from reject_ops._objective import Columns
 
 # Where a vector, a pack, a block, a thread group or a part ends, on some backend.
-BOUNDARIES = [2, 4, 8, 16, 32, 48, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]
+BOUNDARIES = [2, 4, 8, 16, 32, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,7 +7,7 @@ namespace reject_ops::cpu {
 
 constexpr int kTileRows = 512;
 // Contiguous rows up to this wide are transposed, so that each lane holds a row.
-constexpr int kNarrowClasses = 48;
+constexpr int kNarrowClasses = 96;
 
 // Rows that are evenly spaced in memory, and a range of their classes.
 struct Tile {

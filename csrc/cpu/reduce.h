@@ -22,7 +22,7 @@ class Reducer {
   static constexpr int kBlock = 64;        // vectors staged at once
   static constexpr int kBlockAcross = 16;  // fewer when each is a stream of its own
   static constexpr int kBatch = 16;        // terms in a running sum, of vectors or of blocks
-  static_assert(kNarrowClasses <= kBlock && kNarrowClasses % kLanes == 0);
+  static_assert(kNarrowClasses % kLanes == 0);
 
  public:
   Reducer(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table)
