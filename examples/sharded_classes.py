@@ -33,14 +33,14 @@ def layer(rows: int) -> dict:
 
 
 weight = zeros(CLASSES, FEATURES, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
-optimizer = torch.optim.SGD([weight], lr=0.15)
-for step in range(120):
+optimizer = torch.optim.Adam([weight], lr=0.05)
+for step in range(200):
     hidden, target = batch(2048)
     loss = linear_reject_loss(hidden, weight, target, COST, reduction="sum", **layer(2048))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    if step % 20 == 0 and dist.get_rank() == 0:
+    if step % 40 == 0 and dist.get_rank() == 0:
         print(f"step {step}: loss {loss.item() / 2048:.3f}", flush=True)
 
 hidden, target = batch(4096)

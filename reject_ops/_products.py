@@ -53,7 +53,7 @@ def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
     if left.is_cpu and left.dtype == torch.float16:
         left, right = left.float(), right.float()
     if _suits_onednn(left, right):
-        out.add_(_onednn(left, right))
+        out.add_(_onednn(left, right).contiguous())  # a transposing copy beats a transposed add
     elif out.dtype == left.dtype:
         out.addmm_(left, right)
     elif left.is_cuda:

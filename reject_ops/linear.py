@@ -31,7 +31,9 @@ def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Te
             raise ValueError(
                 f"linear_bias is shaped {tuple(bias.shape)}; it must be ({weight.shape[0]},)"
             )
-    tensors: list[Any] = [input.reshape(math.prod(input.shape[:-1]), weight.shape[1]), weight, bias]
+    if input.dim() != 2:  # a needless view would stop autograd from adding to the gradient in place
+        input = input.reshape(math.prod(input.shape[:-1]), weight.shape[1])
+    tensors: list[Any] = [input, weight, bias]
     if isinstance(scale, Tensor):  # a learnt temperature gets its gradient through these
         if scale.dim():
             raise ValueError(f"logit_scale must have no dimensions, got {tuple(scale.shape)}")
