@@ -44,7 +44,8 @@ class RowStatistics(NamedTuple):
         entries = torch.stack([self.label_logit, *self.tail])
         # Where one of these entries is the largest, the gradient through `top` cancels its own,
         # and what remains is the sum of the small probabilities instead of 1 - p.
-        top = entries.amax(0).clamp(min=self.shift)
+        best = entries.amax(0)
+        top = torch.where(best >= self.shift, best, self.shift)  # a maximum would share it on a tie
         gaps = entries - top
         exps = gaps.exp()
         ones = exps.detach().floor()  # kept out of the sum, so that log p keeps its digits near 0

@@ -234,9 +234,10 @@ class RejectHead(LossSettings):
 
     @torch.no_grad()
     def _predict(self, input: Tensor, reject: Tensor, anchored: bool) -> Decision:
-        scale: float | Tensor = 1 / self.temperature
-        if torch.compiler.is_dynamo_compiling() and scale != 1:  # or each calibration recompiles
-            scale = _arguments.scalar_tensor(scale, input)
+        temperature: float | Tensor = self.temperature
+        if torch.compiler.is_dynamo_compiling() and temperature != 1:  # or each fit recompiles
+            temperature = _arguments.scalar_tensor(temperature, input)
+        scale = 1 / temperature
         if not self._is_bare():
             logits, reject = self._logits(input, reject, anchored, scale)
             return predict(logits, reject_logit=reject, dim=-1)

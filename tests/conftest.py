@@ -3,7 +3,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import reject_ops
 from reject_ops import _backends, _chunks, _native
@@ -23,15 +22,6 @@ if EMULATED:
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starves other workers
     torch.set_num_threads(1)
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
 
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

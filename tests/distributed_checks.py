@@ -121,8 +121,9 @@ def collectives(mesh):
         with CommDebugMode() as forward:
             value = loss()
         with CommDebugMode() as backward:
-            value.backward()
-        assert (forward.get_total_counts(), backward.get_total_counts()) == (1, in_backward)
+            torch.autograd.grad(value, (u, x, w), allow_unused=True)
+        counts = forward.get_total_counts(), backward.get_total_counts()
+        assert counts == (1, in_backward), (forward.get_comm_counts(), backward.get_comm_counts())
 
 
 def errors(mesh):

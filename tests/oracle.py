@@ -1,5 +1,7 @@
 """The formula in float64, written apart from the package, and comparisons with it."""
 
+import functools
+import random
 import subprocess
 import sys
 
@@ -65,6 +67,30 @@ def linear_loss(
     if anchored:
         options["reject_logit"] = options["reject_logit"] + z.logsumexp(-1)
     return loss(z, target, cost, dim=-1, **options)
+
+
+def seeded_cases(count):
+    """Runs a test on `count` random cases. Seeding `random` and PyTorch makes each repeatable."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(*args, **fixtures):
+            for seed in range(count):
+                random.seed(seed)
+                torch.manual_seed(seed)
+                try:
+                    test(*args, **fixtures)
+                except Exception as error:
+                    error.add_note(f"with seed {seed}")
+                    raise
+
+        return run
+
+    return decorate
+
+
+def pick(*values):
+    return random.choice(values)
 
 
 def problem(rows=6, classes=5, dtype=torch.float32, spread=3.0):

@@ -2,9 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from oracle import INF, NAN
+from oracle import INF, NAN, pick, seeded_cases
 
 from reject_ops import (
     CorrectnessRejector,
@@ -63,15 +61,11 @@ def test_separable_data_gives_a_finite_temperature():
     assert 0 < fit_temperature(torch.eye(3), torch.arange(3)) < 0.2
 
 
-@given(
-    rows=st.lists(
-        st.tuples(st.sampled_from([-INF, -3, 0, 1, 1 + 2**-23, 2.5, INF, NAN]), st.booleans()),
-        min_size=1,
-    ),
-    level=st.sampled_from([0.0, 0.2, 0.5, 1.0]),
-)
-def test_offsets_are_the_best_that_any_threshold_gives(rows, level):
-    margin, wrong = (torch.tensor(column) for column in zip(*rows, strict=True))
+@seeded_cases(150)
+def test_offsets_are_the_best_that_any_threshold_gives():
+    rows, level = pick(1, 2, 3, 5, 20), pick(0.0, 0.2, 0.5, 1.0)
+    margin = torch.tensor([pick(-INF, -3, 0, 1, 1 + 2**-23, 2.5, INF, NAN) for _ in range(rows)])
+    wrong = torch.rand(rows) < 0.4
     y, decision = wrong.long(), decide(wrong.long() * 0, margin.float())
     every = [decision.shifted(-t) for t in (-INF, -3, 0, 1, 1 + 2**-23, 2.5, 3)]
 

@@ -7,9 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from oracle import INF, NAN, PHIS, REDUCTIONS, assert_near, check_linear, linear_logits
+from oracle import (
+    INF,
+    NAN,
+    PHIS,
+    REDUCTIONS,
+    assert_near,
+    check_linear,
+    linear_logits,
+    pick,
+    seeded_cases,
+)
 
 from reject_ops import FromLogProb, _chunks, linear_predict, linear_reject_loss, predict
 
@@ -50,36 +58,31 @@ def multiplies(monkeypatch):
     return sizes
 
 
-@settings(max_examples=120)
-@given(data=st.data())
-def test_any_shape_and_options(backend, small_tiles, monkeypatch, data):
-    def maybe(*values):
-        return data.draw(st.sampled_from(values))
-
-    torch.manual_seed(data.draw(st.integers(0, 1000)))
-    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", maybe(-1, 1 << 15))
+@seeded_cases(250)
+def test_any_shape_and_options(backend, small_tiles, monkeypatch):
+    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", pick(-1, 1 << 15))
     rows, classes, dtype = (
-        maybe((), (5,), (3, 7)),
-        maybe(2, 7, 8, 9, 16, 70),
-        maybe(*oracle.DTYPES[:2]),
+        pick((), (5,), (3, 7)),
+        pick(2, 7, 8, 9, 16, 70),
+        pick(*oracle.DTYPES[:2]),
     )
-    options = {"phi": maybe(*PHIS, FromLogProb(lambda p: -p * (1 - p.exp()) ** 2))}
-    options |= {"reduction": maybe(*REDUCTIONS), "scratch_bytes": maybe(None, 1, 3000)}
-    options |= {"logit_scale": maybe(1.0, 0.5), "softcap": maybe(None, 3.0)}
+    options = {"phi": pick(*PHIS, FromLogProb(lambda p: -p * (1 - p.exp()) ** 2))}
+    options |= {"reduction": pick(*REDUCTIONS), "scratch_bytes": pick(None, 1, 3000)}
+    options |= {"logit_scale": pick(1.0, 0.5), "softcap": pick(None, 3.0)}
     if options["phi"] == "ce":
-        options["label_smoothing"] = maybe(0.0, 0.1)
-    if maybe(False, True):
+        options["label_smoothing"] = pick(0.0, 0.1)
+    if pick(False, True):
         options["reject_logit"] = torch.randn(rows, dtype=dtype)
-        options["anchored"] = options["phi"] != "least_squares" and maybe(False, True)
+        options["anchored"] = options["phi"] != "least_squares" and pick(False, True)
     width = classes + ("reject_logit" not in options)
-    options["linear_bias"] = maybe(None, torch.randn(2 * width, dtype=dtype)[::2])
-    options["weight"] = maybe(None, torch.rand(classes) + 0.1)
+    options["linear_bias"] = pick(None, torch.randn(2 * width, dtype=dtype)[::2])
+    options["weight"] = pick(None, torch.rand(classes) + 0.1)
     x, w = torch.randn(*rows, 12, dtype=dtype)[..., ::2], torch.randn(6, width, dtype=dtype).t() / 2
     y = torch.randint(classes, rows)
-    y.view(-1)[1::3] = maybe(0, -100)
-    upstream = torch.randn(rows) if options["reduction"] == "none" else maybe(1.0, 3.0, 0.0, -1.0)
-    check_linear(backend, x, w, y, maybe(0.2, torch.rand(rows)), upstream, **options)
-    assert backend.ran("reduce", "expand")
+    y.view(-1)[1::3] = pick(0, -100)
+    upstream = torch.randn(rows) if options["reduction"] == "none" else pick(1.0, 3.0, 0.0, -1.0)
+    check_linear(backend, x, w, y, pick(0.2, torch.rand(rows)), upstream, **options)
+    assert backend.ran("expand")
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

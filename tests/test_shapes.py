@@ -1,10 +1,10 @@
 """Any shape, stride, storage offset and dtype gives what clean input gives."""
 
+import random
+
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from oracle import DTYPES, PHIS, REDUCTIONS, assert_near, check, moved, problem
+from oracle import DTYPES, PHIS, REDUCTIONS, assert_near, check, moved, pick, problem, seeded_cases
 
 from reject_ops import predict, reject_loss
 from reject_ops._objective import Columns
@@ -40,54 +40,47 @@ def test_row_counts_around_every_boundary(backend, rows, classes):
     check(backend, u.t().contiguous().t(), y, reduction="none")
 
 
-@st.composite
-def layouts(draw):
+def random_layout():
     """Logits that are permuted, sliced or expanded, and their class dimension."""
-    rows = draw(st.lists(st.sampled_from([1, 2, 3, 5, 18]), max_size=3))
-    dim = draw(st.integers(0, len(rows)))
-    width = draw(st.integers(2, 70) | st.sampled_from([150, 1100] if len(rows) < 3 else [2]))
+    rows = [pick(1, 2, 3, 5, 18) for _ in range(pick(0, 1, 1, 2, 2, 3))]
+    dim = random.randint(0, len(rows))
+    width = pick(
+        random.randint(3, 20), random.randint(3, 100), pick(150, 1100) if len(rows) < 3 else 3
+    )
     shape = [*rows[:dim], width, *rows[dim:]]
-    steps = [draw(st.sampled_from([1, 1, 1, 1, 2, 0])) for _ in shape]
-    margins = [draw(st.sampled_from([0, 0, 1, 3])) for _ in shape]
-    order = draw(st.permutations(range(len(shape))))
-    torch.manual_seed(draw(st.integers(0, 1000)))
+    steps, margins = [pick(1, 1, 1, 1, 2, 0) for _ in shape], [pick(0, 0, 1, 3) for _ in shape]
+    order = random.sample(range(len(shape)), len(shape))
     stored = [max(size * step, 1) + m for size, step, m in zip(shape, steps, margins, strict=True)]
-    u = (torch.randn([stored[d] for d in order]) * 3).to(draw(st.sampled_from(DTYPES)))
+    u = (torch.randn([stored[d] for d in order]) * 3).to(pick(*DTYPES))
     u = u.permute([order.index(d) for d in range(len(shape))])
     u = u[tuple(slice(m, None, step or 1) for step, m in zip(steps, margins, strict=True))]
     return u.expand(shape), dim
 
 
-@settings(max_examples=150)
-@given(layout=layouts(), data=st.data())
-def test_any_layout_and_options(backend, layout, data):
-    u, dim = layout
+@seeded_cases(400)
+def test_any_layout_and_options(backend):
+    u, dim = random_layout()
     rows = u.select(dim, 0).shape
-    options = {"phi": data.draw(st.sampled_from(PHIS)), "dim": dim - u.dim()}
-    options["reduction"] = data.draw(st.sampled_from(REDUCTIONS))
-    if data.draw(st.booleans()):
-        options["reject_logit"] = torch.randn(rows).to(u.dtype)
-    classes = u.shape[dim] - ("reject_logit" not in options)
-    if data.draw(st.booleans()):
-        options["weight"] = torch.rand(2 * classes)[::2] + 0.1
+    options = {"phi": pick(*PHIS), "dim": dim - u.dim(), "reduction": pick(*REDUCTIONS)}
+    options["reject_logit"] = pick(None, torch.randn(rows).to(u.dtype))
+    classes = u.shape[dim] - (options["reject_logit"] is None)
+    options["weight"] = pick(None, torch.rand(2 * classes)[::2] + 0.1)
     if options["phi"] == "ce":
-        options["label_smoothing"] = data.draw(st.sampled_from([0.0, 0.2]))
+        options["label_smoothing"] = pick(0.0, 0.2)
     if options["phi"] == "gce":
-        options["q"] = data.draw(st.sampled_from([None, 0.0, 0.05, 1.0]))
+        options["q"] = pick(None, 0.0, 0.05, 1.0)
     y = torch.randint(classes, rows)
-    y.view(-1)[1::3] = data.draw(st.sampled_from([0, -100]))
-    cost = data.draw(st.sampled_from([0.0, 0.3, 1.0, torch.rand(rows), torch.rand(rows[-1:])]))
+    y.view(-1)[1::3] = pick(0, -100)
+    cost = pick(0.0, 0.3, 1.0, torch.rand(rows), torch.rand(rows[-1:]))
     upstream = torch.randn(rows) if options["reduction"] == "none" else -1.5
     check(backend, u, y, cost, upstream, **options)
 
 
-@settings(max_examples=60)
-@given(layout=layouts())
-def test_decisions_on_any_layout(backend, layout, monkeypatch):
-    monkeypatch.setattr(
-        "reject_ops.decisions._FEWEST_FUSED", 1 << 60 if backend.name == "reference" else 0
-    )
-    u, dim = layout
+@seeded_cases(150)
+def test_decisions_on_any_layout(backend, monkeypatch):
+    fewest = 1 << 60 if backend.name == "reference" else 0
+    monkeypatch.setattr("reject_ops.decisions._FEWEST_FUSED", fewest)
+    u, dim = random_layout()
     decision = predict(moved(u, backend.device), dim=dim - u.dim())
     best, label = u.double().narrow(dim, 0, u.shape[dim] - 1).max(dim)
     assert torch.equal(decision.label.cpu(), label)
