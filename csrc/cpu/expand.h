@@ -20,6 +20,7 @@ class Expander {
   using Formula = Expansion<Math, moment>;
   using Io = Memory<Stored>;
   static constexpr int kLanes = Math::kLanes;
+  static constexpr int kRunColumns = kLanes + kLanes / 2;
 
  public:
   Expander(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table,
@@ -45,6 +46,7 @@ class Expander {
   }
 
   void run() {
+    if (is_one_run()) return one_run();
     if (logits_.transform.active()) {
       fill([squash = Squash<Math>(logits_.transform)](const Formula& formula, V stored) {
         auto [logit, slope] = squash(stored);
@@ -81,6 +83,51 @@ class Expander {
     return Memory<C>::load(counted_ + i, tile_.count - i) > 0 ? v : V{};
   }
 
+  // Short rows that lie back to back would leave most of a vector each empty.
+  bool is_one_run() const {
+    const Layout& in = logits_.layout;
+    const int64_t columns = logits_.classes + logits_.tail;
+    return columns <= kRunColumns && logits_.tail <= 1 && !logits_.transform.active() &&
+           in.class_stride == 1 && out_layout_.class_stride == 1 && in.stride[0] == columns &&
+           out_layout_.stride[0] == columns;
+  }
+
+  // kLanes rows make `columns` whole vectors, in which each lane fetches its own row's numbers.
+  void one_run() {
+    const int columns = int(logits_.classes + logits_.tail);
+    const C tail_column = C(logits_.classes);
+    typename Math::Bits row_of[kRunColumns];
+    V column_of[kRunColumns];
+    for (int row = 0, at = 0; row < kLanes; ++row) {
+      for (int k = 0; k < columns; ++k, ++at) {
+        row_of[at / kLanes][at % kLanes] = row, column_of[at / kLanes][at % kLanes] = C(k);
+      }
+    }
+    alignas(kVectorBytes) C labels[kTileRows];  // -2 marks an ignored row
+    for (int64_t i = 0; i < tile_.count; ++i) {
+      labels[i] = counted_[i] ? C(int32_t(labels_.column(tile_.first + i, logits_.classes))) : -2;
+    }
+
+    const Stored* const in = in_;
+    Stored* const out = out_;
+    const int64_t elements = tile_.count * columns;
+    for (int64_t i = 0, at = 0; at < elements; i += kLanes) {
+      const Formula rows = formulas(i);
+      const V scale = Memory<C>::load(scale_ + i),
+              label = Memory<C>::load(labels + i, tile_.count - i);
+      const V at_label = rows.at_label(field(kLabel, i) * scale);
+      const V at_tail = logits_.tail ? field(kTail, i) * scale : V{};
+      for (int j = 0; j < columns && at < elements; ++j, at += kLanes) {
+        auto own = [from = row_of[j]](V v) { return Math::permute(v, from); };
+        const Formula formula{own(rows.shift), own(rows.d_exp_sum), own(rows.d_extra)};
+        V gradient = formula.at(Io::load(in + at, elements - at));
+        gradient = column_of[j] == own(label) ? own(at_label) : gradient;
+        gradient = column_of[j] == tail_column ? own(at_tail) : gradient;
+        Io::store(out + at, own(label) == -2 ? V{} : gradient, elements - at);
+      }
+    }
+  }
+
   template <class Derivative>
   void fill(Derivative derivative) {
     const Layout& in = logits_.layout;
@@ -92,16 +139,7 @@ class Expander {
     Stored* to = out_ + tile_.begin * out_step;
     bool contiguous = in_step == 1 && out_step == 1;
 
-    int64_t i = 0;
-    if (contiguous && width <= kLanes && out_rows > 0 && out_rows == width + logits_.tail) {
-      // A whole vector spills into the rows that follow, which are written later.
-      int64_t whole = tile_.count - ceil_div(kLanes, out_rows);
-      for (; i < whole && in_end_ - from >= i * in_rows + kLanes; ++i) {
-        V gradient = derivative(formula(i), Io::load(from + i * in_rows));
-        Io::store(to + i * out_rows, counted_[i] ? gradient : V{});
-      }
-    }
-    for (; i < tile_.count; ++i) {
+    for (int64_t i = 0; i < tile_.count; ++i) {
       const Stored* row = from + i * in_rows;
       Stored* out = to + i * out_rows;
       const Formula f = formula(i);

@@ -32,8 +32,11 @@ void merge(const Logits& logits, const Tile& tile, const Table& parts, int64_t w
 }
 
 void pick(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table) {
-  with_dtype(logits.dtype,
-             [&](auto stored) { pick_columns<decltype(stored)>(logits, labels, tile, table); });
+  with_dtype(logits.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    if (!is_narrow(logits)) pick_columns<Stored>(logits, labels, tile, table);
+    clear_ignored<Compute<Stored>>(logits, labels, tile, table);
+  });
 }
 
 Totals phi(Dtype dtype, const Objective& objective, const Labels& labels, const Tile& tile,

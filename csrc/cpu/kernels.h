@@ -20,13 +20,17 @@ REJECT_INLINE bool lanes_are_rows(const Layout& layout) {
   return layout.class_stride != 1 && layout.stride[0] == 1 && layout.size[0] >= 4;
 }
 
+REJECT_INLINE bool is_narrow(const Logits& logits) {
+  return logits.classes + logits.tail <= kNarrowClasses && !lanes_are_rows(logits.layout);
+}
+
 struct Totals {
   double loss, weight;
   bool valid;  // every counted row's target and cost, and q, are in range
 };
 
 struct Kernels {
-  // Writes the fields before kLabel, for the tile's classes.
+  // Writes the fields before kLabel, for the tile's classes. Narrow rows get all their fields.
   void (*reduce)(const Logits&, const Labels&, const Tile&, const Table&);
   // Merges tables of those fields that lie back to back, each for `width` classes.
   void (*merge)(const Logits&, const Tile&, const Table& parts, int64_t width, const Table&);

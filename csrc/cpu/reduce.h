@@ -39,7 +39,7 @@ class Reducer {
 
   void run() {
     bool across = lanes_are_rows(logits_.layout);
-    if (!across && (width_ > kNarrowClasses || width_ < logits_.classes)) return along_rows();
+    if (!across && !is_narrow(logits_)) return along_rows();
     alignas(kVectorBytes) C label[kTileRows];
     for (int64_t i = 0; i < tile_.count; ++i) label[i] = C(label_in_tile(tile_.first + i));
     across ? across_rows(label) : narrow_rows(label);
@@ -242,18 +242,26 @@ class Reducer {
   }
 
   void narrow_rows(const C* label) {
-    int count = int(width_);
+    const int count = int(width_), columns = count + int(logits_.tail);
     for (int64_t i = 0; i < tile_.count; i += kLanes) {
-      int64_t rows = smaller(tile_.count - i, kLanes);
-      V block[kNarrowClasses], top = Stats::empty().shift;
-      for (int k = 0; k < count; k += kLanes) {
-        stage_square(origin_ + i * row_stride_ + k * class_stride_, rows, count - k, block + k);
+      const int64_t row = tile_.first + i, rows = smaller(tile_.count - i, kLanes);
+      V block[kNarrowClasses], top = Stats::empty().shift, label_logit{}, index{};
+      for (int k = 0; k < columns; k += kLanes) {
+        stage_square(origin_ + i * row_stride_ + k * class_stride_, rows, columns - k, block + k);
       }
-      for (int k = 0; k < count; ++k) top = Math::max(top, block[k]);
+      transform(block, columns, top);
       Place place{Memory<C>::load(label + i, rows), Math::splat(C(count)), V{}, 1};
+      for (int k = 0; k < count; ++k, index += 1) {
+        top = Math::max(top, block[k]);
+        label_logit = index == place.label ? block[k] : label_logit;
+      }
       Stats stats = Stats::empty();
-      absorb<true, true>(stats, block, count, transform(block, count, top), place, [](int) {});
-      save(stats, table_, tile_.first + i, rows);
+      absorb<true, true>(stats, block, count, top, place, [](int) {});
+      save(stats, table_, row, rows);
+      Memory<C>::store(table_.field<C>(kLabel) + row, label_logit, rows);
+      for (int k = count; k < columns; ++k) {
+        Memory<C>::store(table_.field<C>(kTail + k - count) + row, block[k], rows);
+      }
     }
   }
 
@@ -298,7 +306,7 @@ Statistics<Simd<C>, moment> merge_parts(const Table& parts, int64_t width, int64
   return stats;
 }
 
-// Copies the label's logit and the tail into the table, and clears the ignored rows.
+// Copies the label's logit and the tail into the table.
 template <class Stored>
 void pick_columns(const Logits& logits, const Labels labels, const Tile tile, const Table table) {
   using C = Compute<Stored>;
@@ -326,7 +334,10 @@ void pick_columns(const Logits& logits, const Labels labels, const Tile tile, co
     for (int64_t i = 0; i < tile.count; ++i) picked[i] = column[i * row_stride];
     save(kTail + j);
   }
+}
 
+template <class C>
+void clear_ignored(const Logits& logits, const Labels labels, const Tile tile, const Table table) {
   int64_t ignored = 0;
   for (int64_t i = 0; i < tile.count; ++i) ignored += labels.ignored(tile.first + i);
   for (int64_t field = 0; ignored && field < kTail + logits.tail; ++field) {

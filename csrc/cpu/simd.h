@@ -95,6 +95,17 @@ struct Simd {
     return fold(v, [](V a, V b) { return max(a, b); });
   }
 
+  // Lane i of the result is lane from[i] of v.
+  static REJECT_INLINE V permute(V v, Bits from) {
+#ifdef __clang__
+    V result;
+    for (int i = 0; i < kLanes; ++i) result[i] = v[from[i]];
+    return result;
+#else
+    return __builtin_shuffle(v, from);
+#endif
+  }
+
   // Transposes a square of kLanes vectors.
   template <int step = kLanes / 2>
   static REJECT_INLINE void transpose(V* square) {
