@@ -18,7 +18,7 @@ from reject_ops import linear_reject_loss
 from reject_ops._torch_internals import onednn_linear
 
 SHAPES = {
-    "cpu": ["1024x512x32000", "256x768x128256", "4096x384x50257", "16384x256x50257"],
+    "cpu": ["1024x512x32000", "256x768x128256", "16384x256x50257"],
     "cuda": ["4096x4096x128256"],
 }
 MOST_PEER_LOGITS = 1 << 26  # on the CPU; unfused peers hold several float32 copies

@@ -81,6 +81,8 @@ def measure(case: dict[str, Any]) -> dict[str, Any]:
         )
         for name, peer in loss_peers().items()
     }
+    if case["layout"] == "channels_last":
+        del calls["eager_nll"]  # F.nll_loss's backward refuses this layout
     calls["ours"] = functools.partial(reject_loss, u, y, cost, **options)
     if case["call"] == "module":
         reject = options.pop("reject_logit", None)
