@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as multiprocessing
-from harness import Report, peak_mib, training_step
+from harness import Report, peak_mib
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, ones
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,7 +41,11 @@ def worker(rank: int, ranks: int, store: str, results: Any) -> None:
         u = ones(ROWS, classes + 1, device_mesh=mesh, placements=[Shard(1)], requires_grad=True)
         w = ones(classes + 1, FEATURES, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
         for loss, leaves in ((reject_loss, [u]), (linear_reject_loss, [x, w])):
-            step = training_step(lambda: loss(*leaves, y, 0.2), *leaves)  # noqa: B023
+
+            def step(loss: Any = loss, leaves: Any = leaves) -> object:
+                # Not backward(), which would copy a leaf DTensor's gradient into .grad.
+                return torch.autograd.grad(loss(*leaves, y, 0.2), leaves)
+
             with Traffic() as traffic:
                 step()
             row = {"peak_MiB": peak_mib(step, *leaves), "bytes_sent": traffic.bytes}

@@ -106,7 +106,7 @@ def measure(case: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 60), metavar=("FIRST", "END"))
+    parser.add_argument("--seeds", type=int, nargs=2, default=(100, 136), metavar=("FIRST", "END"))
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     if torch.backends.cpu.get_cpu_capability() == "AVX2" and not _backends.problem("cpu", None):
