@@ -1,5 +1,6 @@
 """`python -m reject_ops`: shows which backends loaded, checks each, and times it briefly."""
 
+import statistics
 import sys
 import timeit
 from collections.abc import Callable
@@ -43,7 +44,8 @@ def compare_speed(device: str, rows: int = 256, width: int = 32001) -> str:
         def step() -> float:  # reading an entry waits for a GPU
             return torch.autograd.grad(loss(), logits)[0][0, 0].item()
 
-        return 1e3 * sorted(timeit.repeat(step, number=1, repeat=7))[3]
+        timeit.timeit(step, number=10)  # the first steps touch memory that is new to the process
+        return 1e3 * statistics.median(timeit.repeat(step, number=1, repeat=15))
 
     ours, eager = milliseconds(lambda: reject_loss(logits, target, 0.2)), milliseconds(plain)
     return (
