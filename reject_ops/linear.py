@@ -98,7 +98,10 @@ def _held_logits(
     """All the layer's logits, in the compute type, and the reject logit to set beside them."""
     logits = _fused_linear.reference_logits(layer, target, columns.ignore_index)
     logits = reference.transformed(logits, columns)
-    return logits, reject + logits.logsumexp(1) if anchored and reject is not None else reject
+    if not anchored or reject is None:
+        return logits, reject
+    logits = logits - logits.detach().amax(1, keepdim=True)  # or large logits swallow the offset
+    return logits, reject + logits.logsumexp(1)
 
 
 def _fits_in_loop(route: int, layer: Layer, objective: Objective) -> bool:

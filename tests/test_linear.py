@@ -288,3 +288,16 @@ def test_autocast_around_a_second_order_backward_changes_nothing():
     with torch.autocast("cpu", torch.bfloat16):
         (got,) = torch.autograd.grad(loss, w, create_graph=True)
     assert_near(got, torch.autograd.grad(loss, w)[0])
+
+
+@pytest.mark.parametrize("few_logits", [-1, 1 << 15])
+def test_an_anchored_row_of_huge_logits_equals_a_zero_row(default_backend, monkeypatch, few_logits):
+    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", few_logits)
+    device, options = default_backend.device, {"anchored": True, "backend": default_backend.name}
+    x, w, y = (t.to(device) for t in (torch.zeros(3, 2), torch.zeros(5, 2), torch.arange(3)))
+    options["reject_logit"] = torch.full((3,), -0.3, device=device)
+    huge, zero = (
+        linear_reject_loss(x, w, y, 0.2, linear_bias=w[:, 0] + level, **options)
+        for level in (1e8, 0)
+    )
+    assert_near(huge, zero)
