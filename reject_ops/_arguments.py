@@ -160,6 +160,11 @@ def check_choices(
         raise ValueError(f"label_smoothing applies only to phi='ce', got phi={phi!r}")
 
 
+def check_anchor(reject_logit: Tensor | None, phi: Phi = "ce") -> None:
+    if reject_logit is None or phi == "least_squares":
+        raise ValueError("anchored needs a reject_logit, and a phi other than 'least_squares'")
+
+
 def objective(
     like: Tensor,
     shape: tuple[int, ...],
@@ -171,6 +176,7 @@ def objective(
     ignore_index: int,
     reduction: str,
     label_smoothing: float,
+    anchored: bool = False,
 ) -> Objective:
     """For rows of `shape`, with logits of the dtype and device of `like`."""
     check_choices(phi, q, reduction, label_smoothing)
@@ -191,4 +197,6 @@ def objective(
     if type(ignore_index) is not int and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     cost = row_fractions("cost", cost, shape, like)
-    return Objective(phi, cost, q, weight, ignore_index, reduction, float(label_smoothing))
+    return Objective(
+        phi, cost, q, weight, ignore_index, reduction, float(label_smoothing), anchored
+    )

@@ -47,7 +47,7 @@ def keep_objective(ctx: Any, objective: Objective) -> list[Tensor | None]:
     Single numbers are copied instead. An operator has them as tensors and an eager call as floats,
     and a checkpoint may take both routes and needs the same tensors saved on each.
     """
-    _, cost, q, weight, _, _, _ = ctx.objective = objective
+    _, cost, q, weight, _, _, _, _ = ctx.objective = objective
     if weight is None and type(cost) is float and type(q) is float:
         return []
     if isinstance(q, Tensor):

@@ -168,7 +168,9 @@ class Sweep:
             for number, tile in enumerate(self.tiles):
                 logits, columns = self._tile(chunk, tile, compute=not self.keep)
                 d_logits = scratch[: logits.numel()].view_as(logits)
-                _native.expand(logits, chunk.target, columns, table, scale, divisor, out=d_logits)
+                _native.expand(
+                    logits, chunk.target, columns, table, scale, divisor, (d_logits, None)
+                )
                 if d_hidden is not None:
                     (add_product if number else write_product)(d_chunk, d_logits, weight[tile])
                 if d_weight is not None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _native, _operators, reference
+from . import _autograd, _native, _one_read, _operators, reference
 from ._backends import DIRECT, OPERATOR, are_plain
-from ._objective import SHIFT, TAIL, Columns, Objective
+from ._native import Call
+from ._objective import SHIFT, TAIL, Columns
 from ._operators import COLUMNS, OBJECTIVE, REVISION, checked_rows, dense
 from ._rows import Rows
 from ._torch_internals import bare_apply
@@ -34,7 +35,8 @@ def _checked_expand(
         table,
         1.0 if upstream is None else dense("upstream", upstream, logits, (), rows),
         1.0 if divisor is None else dense("divisor", divisor, logits, ()),
-    )
+        _native.new_gradients(logits),
+    )[0]
 
 
 _expand_operator = _operators.define(
@@ -102,17 +104,20 @@ def statistics(route: int, logits: Tensor, target: Tensor | None, columns: Colum
     return reference.reduce(logits, target, columns)
 
 
-def _is_as_saved(table: Tensor, target: Tensor) -> bool:
-    """Saved-tensor hooks may hand back any layout."""
-    return table.is_contiguous() and target.is_contiguous()
+def _compact(upstream: Tensor) -> Tensor:
+    """Contiguous; or one number, if all rows share it, as they do after `.sum()`."""
+    if not upstream.dim():
+        return upstream
+    shared = upstream.numel() and not any(upstream.stride())
+    return upstream.as_strided((), ()) if shared else upstream.contiguous()
 
 
 class _Loss(torch.autograd.Function):
     """Takes the outputs of the forward kernel, already run, and records how they were made."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, reject_logit: Tensor | None, call: Any) -> Tensor:
-        target, ctx.columns, objective, (loss, table, divisor) = call
+    def forward(ctx: Any, logits: Tensor, reject_logit: Tensor | None, made: Any) -> Tensor:
+        (_, target, _, ctx.columns, objective), ((loss, table, divisor), ctx.early) = made
         extras = _autograd.keep_objective(ctx, objective)
         ctx.save_for_backward(logits, reject_logit, target, table, divisor, *extras)
         return loss
@@ -121,6 +126,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, reject_logit, target, table, divisor, *extras = ctx.saved_tensors
         columns, wanted = ctx.columns, ctx.needs_input_grad
+        early, ctx.early = ctx.early, None  # handed over once: whoever receives it may change it
         if _autograd.needs_reference(upstream):
             objective = _autograd.restored(ctx.objective, extras)
             classes = logits.shape[columns.dim] - columns.tail
@@ -132,12 +138,21 @@ class _Loss(torch.autograd.Function):
             inputs = (logits, reject_logit)
             return *_autograd.reference_gradients(definition, inputs, wanted[:2], upstream), None
 
+        direct = wanted[0] and are_plain(upstream, logits, target)
+        if direct:
+            upstream = _compact(upstream)
+            if _one_read.on_device_of(logits).came(upstream, early):
+                return *early.gradients, None
+        if table is None:
+            objective = _autograd.restored(ctx.objective, extras)
+            _, table, divisor = _by_operator((logits, target, reject_logit, columns, objective))
+        # Saved-tensor hooks may hand back any layout.
+        if direct and table.is_contiguous() and target.is_contiguous():
+            out = early or (_native.new_gradients(logits, reject_logit if wanted[1] else None),)
+            return *_native.expand(logits, target, columns, table, upstream, divisor, *out), None
+
         d_logits = d_reject = None
-        if wanted[0] and _is_as_saved(table, target) and are_plain(upstream, logits, target):
-            d_logits = _native.expand(
-                logits, target, columns, table, upstream.contiguous(), divisor
-            )
-        elif wanted[0]:
+        if wanted[0]:
             d_logits = _expand_operator(logits, target, table, upstream, divisor, *columns)
         if wanted[1]:
             d_reject = _autograd.reject_gradient(
@@ -158,7 +173,7 @@ def _checked_forward(
     objective = _operators.checked_objective(
         objective, logits, target, reject_logit, logits.shape[columns.dim], columns
     )
-    return _native.forward(logits, target, reject_logit, columns, objective)
+    return _native.forward((logits, target, reject_logit, columns, objective))
 
 
 def _recorded_forward(
@@ -167,7 +182,8 @@ def _recorded_forward(
     columns, objective = _operators.gather(args)
     _autograd.refuse_objective_gradients(objective)
     outputs = run(logits, target, reject_logit, *args)
-    return _Loss.apply(logits, reject_logit, (target, columns, objective, outputs)), *outputs[1:]
+    call = (logits, target, reject_logit, columns, objective)
+    return _Loss.apply(logits, reject_logit, (call, (outputs, None))), *outputs[1:]
 
 
 _loss_operator = _operators.define(
@@ -180,19 +196,22 @@ _loss_operator = _operators.define(
 )
 
 
-def loss(
-    route: int,
-    logits: Tensor,
-    target: Tensor,
-    reject_logit: Tensor | None,
-    columns: Columns,
-    objective: Objective,
-) -> Tensor:
+def _by_operator(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    *tensors, columns, objective = call
+    return _loss_operator(
+        *tensors, *columns, *_operators.spread(objective, call[0]), revision=REVISION
+    )
+
+
+def loss(route: int, call: Call) -> Tensor:
     """The loss for a built-in Φ, all in the kernels."""
     if route == OPERATOR:
-        args = (*columns, *_operators.spread(objective, logits))
-        return _loss_operator(logits, target, reject_logit, *args, revision=REVISION)[0]
-    outputs = _native.forward(logits, target, reject_logit, columns, objective)
-    if not torch.is_grad_enabled():
-        return outputs[0]
-    return _record_loss(logits, reject_logit, (target, columns, objective, outputs))
+        return _by_operator(call)[0]
+    logits, _, reject_logit, _, _ = call
+    kernels = _one_read.on_device_of(logits)
+    if torch.is_grad_enabled():
+        if logits.requires_grad:
+            return _record_loss(logits, reject_logit, (call, kernels.forward(call)))
+        if reject_logit is not None and reject_logit.requires_grad:
+            return _record_loss(logits, reject_logit, (call, (_native.forward(call), None)))
+    return kernels.loss(call)

@@ -159,7 +159,7 @@ class _Loss(torch.autograd.Function):
         reject_logit: Tensor | None,
         call: Any,
     ) -> Tensor:
-        target, ctx.columns, objective, ctx.scratch_bytes, ctx.anchored, outputs = call
+        target, ctx.columns, objective, ctx.scratch_bytes, outputs = call
         loss, table, divisor, factor, early = outputs
         ctx.save_for_backward(
             *(hidden, weight, bias, reject_logit, target, table, divisor, factor),
@@ -181,7 +181,7 @@ class _Loss(torch.autograd.Function):
             def definition(*inputs: Any) -> Tensor:
                 sums = _reference_table(Layer(*inputs[:3]), target, columns)
                 rows = Rows.of(target, objective)
-                return reference.loss(sums, rows, inputs[3], classes, ctx.anchored)
+                return reference.loss(sums, rows, inputs[3], classes)
 
             inputs = (*layer, reject_logit)
             return *_autograd.reference_gradients(definition, inputs, wanted, upstream), None
@@ -202,13 +202,13 @@ class _Loss(torch.autograd.Function):
         return *gradients, d_reject, None
 
 
-# The loss operator's arguments: the layer, target, scratch_bytes, reject_logit, anchored, early,
+# The loss operator's arguments: the layer, target, scratch_bytes, reject_logit, early,
 # then Columns and Objective.
 
 
 def _checked_forward(*args: Any) -> tuple[Tensor, ...]:
-    layer, (target, scratch_bytes, reject_logit, anchored, early) = Layer(*args[:3]), args[3:8]
-    columns, objective = _operators.gather(args[8:])
+    layer, (target, scratch_bytes, reject_logit, early) = Layer(*args[:3]), args[3:7]
+    columns, objective = _operators.gather(args[7:])
     target = _checked_target(layer, target, columns)
     reject_logit = dense("reject_logit", reject_logit, layer.hidden, tuple(target.shape))
     objective = _operators.checked_objective(
@@ -217,32 +217,32 @@ def _checked_forward(*args: Any) -> tuple[Tensor, ...]:
     if any(early) and objective.reduction == "none":
         raise ValueError("gradients cannot be made in forward for reduction='none'")
     *outputs, gradients = _linear_kernels.forward(
-        layer, target, reject_logit, columns, objective, scratch_bytes, anchored, early
+        layer, target, reject_logit, columns, objective, scratch_bytes, early
     )
     return *outputs, *_as_results(layer.hidden, gradients)
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
-    layer, objective = Layer(*args[:3]), _operators.gather(args[8:])[1]
+    layer, objective = Layer(*args[:3]), _operators.gather(args[7:])[1]
     table = _linear_kernels.new_table(layer, 1)
     loss = table.new_empty(table.shape[1:] if objective.reduction == "none" else ())
-    early = _fake_gradients(layer, args[7], _linear_kernels.early_dtype(layer))
+    early = _fake_gradients(layer, args[6], _linear_kernels.early_dtype(layer))
     return loss, table, table.new_empty(()), table.new_empty(()), *early
 
 
 def _recorded_forward(run: Callable[..., Any], *args: Any) -> tuple[Tensor, ...]:
-    target, scratch_bytes, reject_logit, anchored, early = args[3:8]
-    columns, objective = _operators.gather(args[8:])
+    target, scratch_bytes, reject_logit, early = args[3:7]
+    columns, objective = _operators.gather(args[7:])
     _autograd.refuse_objective_gradients(objective)
     results = run(*args)
     made = [gradient if want else None for gradient, want in zip(results[4:], early, strict=True)]
-    call = (target, columns, objective, scratch_bytes, anchored, (*results[:4], made))
+    call = (target, columns, objective, scratch_bytes, (*results[:4], made))
     return _Loss.apply(*args[:3], reject_logit, call), *results[1:]
 
 
 _loss_operator = _operators.define(
     "linear_loss",
-    f"{_LAYER}, Tensor? reject_logit, bool anchored, bool[3] early, {COLUMNS}, {OBJECTIVE}",
+    f"{_LAYER}, Tensor? reject_logit, bool[3] early, {COLUMNS}, {OBJECTIVE}",
     "(Tensor loss, Tensor table, Tensor divisor, Tensor factor, Tensor, Tensor, Tensor)",
     _checked_forward,
     _fake_forward,
@@ -258,19 +258,18 @@ def loss(
     columns: Columns,
     objective: Objective,
     scratch_bytes: int,
-    anchored: bool,
 ) -> Tensor:
     """The loss, with Φ inside the chunk loop."""
     eligible = torch.is_grad_enabled() and objective.reduction != "none"
     early = [eligible and x is not None and x.requires_grad for x in layer]
     if route == OPERATOR:
-        args = (*layer, target, scratch_bytes, reject_logit, anchored, early, *columns)
+        args = (*layer, target, scratch_bytes, reject_logit, early, *columns)
         return _loss_operator(
             *args, *_operators.spread(objective, layer.hidden), revision=REVISION
         )[0]
     with torch.no_grad():
         outputs = _linear_kernels.forward(
-            layer, target, reject_logit, columns, objective, scratch_bytes, anchored, early
+            layer, target, reject_logit, columns, objective, scratch_bytes, early
         )
-    call = (target, columns, objective, scratch_bytes, anchored, outputs)
+    call = (target, columns, objective, scratch_bytes, outputs)
     return _Loss.apply(*layer, reject_logit, call)

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _native, _ranges, reference
 from ._autograd import no_autocast
 from ._chunks import Gradients, Index, Layer, Sweep
-from ._objective import EXP_SUM, LABEL, SHIFT, TAIL, Columns, Objective, compute_dtype
+from ._objective import SHIFT, TAIL, Columns, Objective, compute_dtype
 from ._rows import Rows
 
 
@@ -61,28 +61,10 @@ def _apply_phi(
     # Fresh hooks, or this inner backward would make a checkpoint recompute for every chunk.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
         leaf = table.detach().requires_grad_()
-        losses = reference.loss(
-            leaf, Rows.of(target, objective._replace(reduction="none")), None, classes
-        )
+        rows = Rows.of(target, objective._replace(reduction="none"))
+        losses = reference.loss(leaf, rows, None, classes)
         table[SHIFT + 1 :] = torch.autograd.grad(losses.sum(), leaf)[0][SHIFT + 1 :]
     return losses.detach()
-
-
-def _apply_anchored_phi(
-    table: Tensor, target: Tensor, offset: Tensor, classes: int, objective: Objective
-) -> Tensor:
-    """The reject logit is logsumexp(classes) + offset, so its derivative flows to the classes."""
-    shift = table[SHIFT].clone()
-    table[LABEL] -= shift  # worked at shift 0, where no digits are lost
-    table[SHIFT] = 0
-    label = table[LABEL].exp()
-    total = table[EXP_SUM] + label
-    losses = _apply_phi(table, target, total.log() + offset, classes, objective)
-    through = table[TAIL] / total
-    table[EXP_SUM] += through
-    table[LABEL] += through * label
-    table[SHIFT] = shift
-    return losses
 
 
 def forward(
@@ -92,7 +74,6 @@ def forward(
     columns: Columns,
     objective: Objective,
     scratch_bytes: int,
-    anchored: bool,
     early: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Gradients]:
     """The loss, table and divisor, as `_native.forward`; then a factor and the `early` gradients.
@@ -113,8 +94,7 @@ def forward(
         cost: Any = objective.cost
         own = objective._replace(cost=cost[rows]) if getattr(cost, "ndim", 0) else objective
         reject: Any = None if reject_logit is None else reject_logit[rows]
-        apply = _apply_anchored_phi if anchored else _apply_phi
-        losses[rows] = apply(part, target[rows], reject, classes, own)
+        losses[rows] = _apply_phi(part, target[rows], reject, classes, own)
         table[:, rows] = part
         return part
 

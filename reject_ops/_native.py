@@ -4,7 +4,7 @@ Nothing here checks its arguments. Logits may have any strides; every other tens
 on their device, and int64 or of their compute type.
 """
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,11 +13,17 @@ from . import _ranges
 from ._arguments import FLOATS
 from ._backends import modules
 from ._objective import MOMENTS, PHIS, TAIL, Columns, Objective, compute_dtype
+from ._torch_internals import current_stream
 
 MAX_DIMS = 5  # the classes, and kMaxRowDims in csrc/core/problem.h
+LOGITS, ANCHORED, CHOW = range(3)  # Rule in csrc/cpu/backend.h
 _HUGE_PAGE_BYTES = 1 << 22
 _DTYPES = {dtype: code for code, dtype in enumerate(FLOATS)}
+_PHIS: dict[object, int] = {phi: code for code, phi in enumerate(PHIS)}
 _MOMENTS = {moment: code for code, moment in enumerate(MOMENTS)}
+
+Call = tuple[Tensor, Tensor, Tensor | None, Columns, Objective]  # logits, target, reject logit
+Gradients = tuple[Tensor, Tensor | None]  # of the logits and of a separate reject logit
 
 instruction_set = 0  # an index into _cpu.instruction_sets(), which lists the best first
 
@@ -25,8 +31,9 @@ instruction_set = 0  # an index into _cpu.instruction_sets(), which lists the be
 def _launch(kernel: str, like: Tensor, *args: Any) -> Any:
     if like.is_cpu:
         return getattr(modules["cpu"], kernel)((torch.get_num_threads(), instruction_set), *args)
-    with torch.cuda.device(like.device):
-        return launch_on_stream(kernel, like, torch.cuda.current_stream().cuda_stream, *args)
+    index = like.get_device()
+    with torch.cuda.device(index):
+        return launch_on_stream(kernel, like, current_stream(index), *args)
 
 
 def launch_on_stream(kernel: str, like: Tensor, stream: int, *args: Any) -> Any:
@@ -75,16 +82,20 @@ def new_gradient(logits: Tensor) -> Tensor:
     return torch.empty_like(logits) if logits.dim() <= MAX_DIMS else logits.new_empty(logits.shape)
 
 
+def new_gradients(logits: Tensor, reject_logit: Tensor | None = None) -> Gradients:
+    d_reject = None if reject_logit is None else reject_logit.new_empty(reject_logit.shape)
+    return on_huge_pages(new_gradient(logits)), d_reject
+
+
+def new_losses(like: Tensor, target: Tensor, reduction: str) -> Tensor:
+    size = target.shape if reduction == "none" else ()
+    return like.new_empty(size=size, dtype=compute_dtype(like.dtype))
+
+
 def new_loss(like: Tensor, target: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
     """Room for the loss, its table of derivatives and the mean's divisor."""
-    shape = target.shape
-    table = like.new_empty(size=(TAIL + 1, *shape), dtype=compute_dtype(like.dtype))
-    divisor = table.new_empty(size=())
-    return (
-        table.new_empty(shape) if reduction == "none" else torch.empty_like(divisor),
-        table,
-        divisor,
-    )
+    loss = new_losses(like, target, reduction)
+    return loss, loss.new_empty(size=(TAIL + 1, *target.shape)), loss.new_empty(size=())
 
 
 def reduce(
@@ -97,6 +108,36 @@ def reduce(
     return table
 
 
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _objective(objective: Objective, reject_logit: Tensor | None, classes: int) -> Any:
+    phi, cost, q, weight, _, _, smoothing, anchored = objective
+    reject, weights = _address(reject_logit), _address(weight)
+    return _PHIS[phi], classes, smoothing, _per_row(cost), _per_row(q), reject, weights, anchored
+
+
+def _losses(loss: Tensor, divisor: Tensor | None, reduction: str) -> Any:
+    return loss.data_ptr(), reduction == "none", reduction == "mean", _address(divisor)
+
+
+def _gradient(
+    gradients: Gradients, upstream: float | Tensor, divisor: float | Tensor, made_for: object
+) -> Any:
+    d_logits, d_reject = gradients
+    return (
+        *(d_logits.data_ptr(), d_logits.stride(), _per_row(upstream), _per_row(divisor)),
+        *(_address(d_reject), made_for.data_ptr() if isinstance(made_for, Tensor) else 0),
+    )
+
+
+def _refuse(objective: Objective, target: Tensor, classes: int) -> NoReturn:
+    """Names the value that a kernel found out of range."""
+    _ranges.checked_for(objective, target, classes)
+    raise RuntimeError("target, cost or q was changed while the loss was reading it")
+
+
 def _forward(
     read: tuple[Any, Any],
     target: Tensor,
@@ -107,9 +148,6 @@ def _forward(
     table: Tensor,
     divisor: Tensor,
 ) -> None:
-    phi, cost, q, weight, _, reduction, smoothing = objective
-    reject = 0 if reject_logit is None else reject_logit.data_ptr()
-    weights = 0 if weight is None else weight.data_ptr()
     if not _launch(
         "forward",
         table,
@@ -118,27 +156,57 @@ def _forward(
         table.data_ptr(),
         target.numel(),
         _DTYPES[table.dtype],
-        (PHIS.index(phi), classes, smoothing, _per_row(cost), _per_row(q), reject, weights),
-        (loss.data_ptr(), reduction == "none", reduction == "mean", divisor.data_ptr()),
+        _objective(objective, reject_logit, classes),
+        _losses(loss, divisor, objective.reduction),
     ):
-        _ranges.checked_for(objective, target, classes)
-        raise RuntimeError("target, cost or q was changed while the loss was reading it")
+        _refuse(objective, target, classes)
 
 
-def forward(
-    logits: Tensor,
-    target: Tensor,
-    reject_logit: Tensor | None,
-    columns: Columns,
-    objective: Objective,
-) -> tuple[Tensor, Tensor, Tensor]:
+def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the table of its derivatives, and what the reduction divides those by."""
+    logits, target, reject_logit, columns, objective = call
     logits = _reachable(logits)
     outputs = new_loss(logits, target, objective.reduction)
     on_huge_pages(outputs[1])
     classes = logits.shape[columns.dim] - columns.tail
     _forward(_read(logits, target, columns), target, reject_logit, classes, objective, *outputs)
     return outputs
+
+
+def suits_one_read(logits: Tensor, columns: Columns) -> bool:
+    """Whether a GPU can keep these rows on the chip from reduce to expand."""
+    return logits.dim() <= MAX_DIMS and _launch(
+        "suits_one_read", logits, _read(logits, None, columns)[0]
+    )
+
+
+def one_read(
+    call: Call,
+    loss: Tensor,
+    table: Tensor | None,
+    divisor: Tensor | None,
+    gradients: Gradients | None = None,
+    upstream: float | Tensor = 1.0,
+) -> None:
+    """`forward` and, given `gradients`, `expand`, in one pass over the logits.
+
+    The CPU needs no table or divisor. A GPU chooses the upstream gradient, and writes it down.
+    """
+    logits, target, reject_logit, columns, objective = call
+    logits = _reachable(logits)
+    source, labels = _read(logits, target, columns)
+    classes = source[2][columns[0]] - columns[1]
+    if not _launch(
+        "one_read",
+        logits,
+        source,
+        labels,
+        _address(table),
+        _objective(objective, reject_logit, classes),
+        _losses(loss, divisor, objective.reduction),
+        gradients and _gradient(gradients, upstream, 1.0 if divisor is None else divisor, upstream),
+    ):
+        _refuse(objective, target, classes)
 
 
 def apply_phi(
@@ -151,6 +219,22 @@ def apply_phi(
     return losses
 
 
+def decide(
+    logits: Tensor, reject: float | Tensor, columns: Columns, rule: int
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The fields of a `Decision`, on the CPU. `reject` serves where there is no tail.
+
+    Chow's rule gives None unless every row's largest entry is in [0, 1].
+    """
+    logits = _reachable(logits)
+    label = logits.new_empty(size=columns.row_shape(logits), dtype=torch.int64)
+    rejected = torch.empty_like(label, dtype=torch.bool)
+    margin = torch.empty_like(label, dtype=compute_dtype(logits.dtype))
+    out = label.data_ptr(), rejected.data_ptr(), margin.data_ptr()
+    valid = _launch("decide", logits, _read(logits, None, columns)[0], _per_row(reject), rule, *out)
+    return (label, rejected, margin) if valid else None
+
+
 def expand(
     logits: Tensor,
     target: Tensor | None,
@@ -158,19 +242,19 @@ def expand(
     table: Tensor,
     upstream: float | Tensor,
     divisor: float | Tensor,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The gradient of the logits: upstream / divisor times that of the table's derivatives."""
-    gradient = on_huge_pages(new_gradient(logits)) if out is None else out
+    out: Gradients,
+    made_for: float | Tensor | None = None,
+) -> Gradients:
+    """The gradients: upstream / divisor times those of the table's derivatives.
+
+    A GPU leaves `out` as it is if `one_read` made it for this upstream gradient.
+    """
     logits = _reachable(logits)
     _launch(
         "expand",
         logits,
         *_read(logits, target, columns),
         table.data_ptr(),
-        gradient.data_ptr(),
-        gradient.stride(),
-        _per_row(upstream),
-        _per_row(divisor),
+        _gradient(out, upstream, divisor, made_for),
     )
-    return gradient
+    return out

@@ -42,6 +42,7 @@ class Objective(NamedTuple):
     ignore_index: int
     reduction: str
     smoothing: float
+    anchored: bool = False  # the reject logit is an offset from the logsumexp of the classes
 
     @property
     def moment(self) -> str:

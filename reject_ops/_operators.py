@@ -27,7 +27,8 @@ COLUMNS = (
     "float scale, float softcap"
 )
 OBJECTIVE = (
-    "str phi, Tensor cost, Tensor q, Tensor? weight, SymInt ignored, str reduction, float smoothing"
+    "str phi, Tensor cost, Tensor q, Tensor? weight, SymInt ignored, str reduction, "
+    "float smoothing, bool anchored"
 )
 
 _library = torch.library.Library("reject_ops", "FRAGMENT")

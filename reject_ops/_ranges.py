@@ -39,6 +39,14 @@ def check(values: Tensor, name: str, high: int) -> None:
             )
 
 
+def surely_within(values: Tensor, high: int) -> bool:
+    """Whether a look at `values`, where one is possible, finds them all in [0, high]."""
+    if not (can_read(values) and values.numel()):
+        return False
+    low, top = values.aminmax()
+    return low.item() >= 0 and top.item() <= high
+
+
 def _require(values: Tensor, name: str, high: int) -> Tensor:
     check(values, name, high)
     return _zero(values)
@@ -77,10 +85,8 @@ def checked_target(
     q: float | Tensor = 0.0,
 ) -> Tensor:
     """`target`, once it, `q` and the costs of its counted rows are known to be in range."""
-    if type(cost) is float and type(q) is float and can_read(target) and target.numel():
-        low, top = target.aminmax()
-        if 0 <= int(low) <= int(top) < classes:
-            return target
+    if type(cost) is float and type(q) is float and surely_within(target, classes - 1):
+        return target
     ignored = target == ignore_index
     zero = require(target.masked_fill(ignored, 0), "target", classes - 1)
     if isinstance(cost, Tensor):

@@ -16,6 +16,16 @@ is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 
 
+def current_stream(device: int) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without building a Stream."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether a checkpoint or an offloader is managing what forward keeps for backward."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def is_transformed() -> bool:
     """Whether a torch.func transform or forward-mode differentiation is under way."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _arguments, _backends, _fused, _ranges, _sharding, reference
 from ._objective import EXP_SUM, SHIFT, Columns, FromLogProb, Objective, Phi, compute_dtype
-from ._rows import Rows, weighed, without_ignored
+from ._rows import Rows, surely_finite, weighed, without_ignored
 
 
 def needs_whole_rows(target: Tensor, phi: Phi) -> bool:
@@ -34,19 +34,34 @@ def probabilities(target: Tensor, shape: tuple[int, ...], dim: int, like: Tensor
     return target.movedim(dim, -1)
 
 
-def whole_rows(logits: Tensor, reject_logit: Tensor | None, dim: int) -> Tensor:
+def _whole_rows(logits: Tensor, reject_logit: Tensor | None, anchored: bool) -> Tensor:
     """(..., K + 1) in the compute type."""
-    u = logits.movedim(dim, -1).to(compute_dtype(logits.dtype))
-    return u if reject_logit is None else torch.cat([u, reject_logit[..., None]], -1)
+    u = logits.to(compute_dtype(logits.dtype))
+    if reject_logit is None:
+        return u
+    if anchored:
+        u = u - u.detach().amax(-1, keepdim=True)  # or large logits swallow the offset
+        reject_logit = reject_logit + u.logsumexp(-1)
+    return torch.cat([u, reject_logit[..., None]], -1)
 
 
-def loss(u: Tensor, target: Tensor, objective: Objective, backend: str) -> Tensor:
-    phi = objective.phi
+def loss(
+    logits: Tensor,
+    reject_logit: Tensor | None,
+    dim: int,
+    target: Tensor,
+    objective: Objective,
+    backend: str,
+) -> Tensor:
+    phi, u = objective.phi, logits.movedim(dim, -1)
+    if objective.anchored and not target.is_floating_point():
+        u = without_ignored(u, target, objective.ignore_index)  # or logsumexp spreads their NaN
+    u = _whole_rows(u, reject_logit, objective.anchored)
     if not target.is_floating_point() and callable(phi):
         return _callable_loss(phi, u, target, objective)
     if not isinstance(phi, str | FromLogProb):
         raise TypeError(f"probability targets need a built-in phi or FromLogProb, got {phi!r}")
-    losses = _expected_losses(u, _shares(target.to(u.dtype), objective), objective, backend)
+    losses = _expected_losses(u, *_shares(target.to(u.dtype), objective), objective, backend)
     return losses if objective.reduction == "none" else getattr(losses, objective.reduction)()
 
 
@@ -67,8 +82,8 @@ def _callable_loss(
     return rows.reduced(phi_label + weighed(rows.mass(u.dtype), phi_reject))
 
 
-def _shares(probs: Tensor, objective: Objective) -> Tensor:
-    """The weight of Φ(u, j) for each of the K + 1 entries j, in Σ_y probs[y] weight[y] L(u, y)."""
+def _shares(probs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    """The weight of each of the K + 1 Φ(u, j) in Σ_y probs[y] weight[y] L(u, y), and their sum."""
     if objective.ignore_index >= 0:
         raise ValueError("ignore_index does not apply to probability targets")
     if objective.weight is not None:
@@ -78,22 +93,30 @@ def _shares(probs: Tensor, objective: Objective) -> Tensor:
         if isinstance(value, Tensor):
             total = total + _ranges.require(value, name, 1)
     mass = ((1 - objective.cost) * total).to(probs.dtype)
-    shares = torch.cat([probs, mass[..., None]], -1)
+    shares, total = torch.cat([probs, mass[..., None]], -1), total + mass
     if not objective.smoothing:
-        return shares
-    uniform = objective.smoothing * (total + mass) / shares.shape[-1]
-    return (1 - objective.smoothing) * shares + uniform[..., None]
+        return shares, total
+    uniform = objective.smoothing * total / shares.shape[-1]
+    return (1 - objective.smoothing) * shares + uniform[..., None], total
 
 
-def _expected_losses(u: Tensor, shares: Tensor, objective: Objective, backend: str) -> Tensor:
+def _weighed_sum(shares: Tensor, terms: Tensor) -> Tensor:
+    if _backends.can_read(terms) and surely_finite(plain := (shares * terms).sum(-1)):
+        return plain
+    return weighed(shares, terms).sum(-1)
+
+
+def _expected_losses(
+    u: Tensor, shares: Tensor, total: Tensor, objective: Objective, backend: str
+) -> Tensor:
     if objective.phi != "least_squares":
         columns = Columns(u.dim() - 1, 0, "none", -1)
         table = _fused.statistics(_backends.choose(backend, u), u, None, columns)
         u, log_total = u - table[SHIFT].detach()[..., None], table[EXP_SUM].log()
         if objective.phi == "ce":  # linear in log p, which saves a pass
-            return shares.sum(-1) * log_total - weighed(shares, u).sum(-1)
+            return total * log_total - _weighed_sum(shares, u)
         u = u - log_total[..., None]
         if objective.phi != "squared":
-            return weighed(shares, reference.phi_of_log_prob(u, objective)).sum(-1)
+            return _weighed_sum(shares, reference.phi_of_log_prob(u, objective))
         u = u.exp()
-    return shares.sum(-1) * (u.square().sum(-1) + 1) - 2 * (shares * u).sum(-1)
+    return total * (u.square().sum(-1) + 1) - 2 * (shares * u).sum(-1)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _arguments, _backends, _fused, _ranges, _sharding
+from . import _arguments, _backends, _fused, _native, _ranges, _sharding
 from ._objective import EXP_SUM, EXTRA, MOST_INDEXED, SHIFT, TAIL, Columns, compute_dtype
 
-_FEWEST_FUSED = 1 << 13  # logits; below this `torch.max` is done before the kernel has started
+_FEWEST_ON_GPU = 1 << 22  # logits; below this, launches cost more than `torch.max` loses
 
 
 class Decision(NamedTuple):
@@ -33,7 +33,7 @@ def decide(label: Tensor, margin: Tensor) -> Decision:
 
 
 def decision_from_table(
-    table: Tensor, reject_logit: Tensor | None, classes: int, anchored: bool = False
+    table: Tensor, reject_logit: float | Tensor | None, classes: int, anchored: bool
 ) -> Decision:
     if classes > MOST_INDEXED and table.dtype != torch.float64:
         raise ValueError(f"decisions on over 2^24 classes need float64 here, got {classes} classes")
@@ -47,41 +47,60 @@ def decision_from_table(
     return decide(fields[EXTRA].long(), margin)
 
 
-def _suits_kernels(input: Tensor, classes: int) -> bool:
-    return classes <= MOST_INDEXED and (
-        torch.compiler.is_compiling() or input.numel() >= _FEWEST_FUSED
-    )
+def _route(input: Tensor, classes: int, reject: object) -> int:
+    if classes > MOST_INDEXED or not (
+        input.is_cpu or torch.compiler.is_compiling() or input.numel() >= _FEWEST_ON_GPU
+    ):
+        return _backends.REFERENCE
+    return _backends.choose("auto", input, reject)
 
 
-def _predict(input: Tensor, reject_logit: Tensor | None, dim: int, tail: int) -> Decision:
+def _decides_natively(route: int, input: Tensor) -> bool:
+    return route == _backends.DIRECT and input.is_cpu
+
+
+def _predict(
+    input: Tensor, reject_logit: float | Tensor | None, dim: int, tail: int, anchored: bool = False
+) -> Decision:
     classes = _arguments.class_count("input", input.shape[dim], tail)
     columns = Columns(dim, tail, "argmax", -1)
-    if reject_logit is not None:
+    if isinstance(reject_logit, Tensor):
         (whole,) = _sharding.whole(reject_logit.detach())
         reject_logit = _arguments.row_logits("reject_logit", whole, columns.row_shape(input), input)
-    input = input.detach()
     if _sharding.is_distributed(input):
-        table = _sharding.statistics(input, None, columns, "auto")
-        return decision_from_table(table, reject_logit, classes)
-    if _suits_kernels(input, classes):
-        route = _backends.choose("auto", input)
-        if route != _backends.REFERENCE:
-            table = _fused.statistics(route, input, None, columns)
-            return decision_from_table(table, reject_logit, classes)
+        table = _sharding.statistics(input.detach(), None, columns, "auto")
+        return decision_from_table(table, reject_logit, classes, anchored)
+    route = _route(input, classes, reject_logit)
+    if _decides_natively(route, input):
+        reject = 0.0 if reject_logit is None else reject_logit
+        rule = _native.ANCHORED if anchored else _native.LOGITS
+        if fields := _native.decide(input, reject, columns, rule):
+            return Decision(*fields)
+    input = input.detach()
+    if route != _backends.REFERENCE:
+        table = _fused.statistics(route, input, None, columns)
+        return decision_from_table(table, reject_logit, classes, anchored)
+    dtype = compute_dtype(input.dtype)
     best, label = input.narrow(dim, 0, classes).max(dim)
+    best = best.to(dtype)
     if reject_logit is None:
-        rest = input.select(dim, -1) if tail == 1 else input.narrow(dim, classes, tail).amax(dim)
-        reject_logit = rest.to(compute_dtype(input.dtype))
+        rest = input.narrow(dim, classes, tail)
+        reject_logit = rest.squeeze(dim) if tail == 1 else rest.amax(dim)
+    if anchored:
+        return decide(label, reject_logit + (input.to(dtype) - best.unsqueeze(dim)).logsumexp(dim))
     return decide(label, reject_logit - best)
 
 
-def predict(input: Tensor, *, reject_logit: Tensor | None = None, dim: int = 1) -> Decision:
+def predict(
+    input: Tensor, *, reject_logit: Tensor | None = None, anchored: bool = False, dim: int = 1
+) -> Decision:
     """Rejects where the reject logit is largest. Arguments are as in `reject_loss`."""
     if reject_logit is not None:
         _arguments.check_tensor("reject_logit", reject_logit)
-    return _predict(
-        input, reject_logit, _arguments.class_dim(input, dim), int(reject_logit is None)
-    )
+    if anchored:
+        _arguments.check_anchor(reject_logit)
+    dim = _arguments.class_dim(input, dim)
+    return _predict(input, reject_logit, dim, int(reject_logit is None), anchored)
 
 
 def predict_deferral(input: Tensor, experts: int = 1, *, dim: int = 1) -> Deferral:
@@ -111,16 +130,15 @@ def chow(probs: Tensor, cost: float | Tensor, *, dim: int = 1) -> Decision:
     The margin is log(1 - cost) minus the log of that probability.
     """
     dim = _arguments.class_dim(probs, dim)
-    _arguments.class_count("probs", probs.shape[dim], 0)
-    if _suits_kernels(probs, probs.shape[dim]):
-        zero = probs.new_zeros(()).expand((*probs.shape[:dim], *probs.shape[dim + 1 :]))
-        label, _, negated = _predict(probs, zero, dim, 0)
-        best = -negated
-    else:
-        best, label = probs.detach().max(dim)
-        best = best.to(compute_dtype(best.dtype))
+    classes = _arguments.class_count("probs", probs.shape[dim], 0)
+    if type(cost) is float and _decides_natively(_route(probs, classes, None), probs):
+        mass = 1 - _arguments.fraction("cost", cost)
+        if fields := _native.decide(probs, mass, Columns(dim, 0, "argmax", -1), _native.CHOW):
+            return Decision(*fields)
+    label, _, negated = _predict(probs, 0.0, dim, 0)
     # Catches logits given by mistake. Rounding may take a probability a little past 1.
-    best = best + _ranges.require(best.nan_to_num(0) * 0.99, "0.99 times the largest of probs", 1)
+    zero = _ranges.require(negated.nan_to_num(0) * -0.99, "0.99 times the largest of probs", 1)
+    best = zero - negated
     return decide(label, log_mass(cost, tuple(best.shape), best).detach() - best.log())
 
 

@@ -18,6 +18,7 @@ def reject_loss(
     phi: Phi = "ce",
     q: float | Tensor | None = None,
     reject_logit: Tensor | None = None,
+    anchored: bool = False,
     dim: int = 1,
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -38,6 +39,7 @@ def reject_loss(
             `(logits, target) -> one loss a row`.
         q: GCE's exponent, in [0, 1]; 0.7 by default.
         reject_logit: One a row. `input` then holds only the K classes.
+        anchored: Take `reject_logit` as an offset from the logsumexp of the class logits.
         dim: The class dimension. Use -1 for (B, T, C).
         weight: K class weights. `weight[y]` scales the whole row.
         ignore_index: A target whose row is left out.
@@ -59,17 +61,27 @@ def reject_loss(
     like = input.to_local() if sharded else input  # type: ignore[attr-defined]
     reject_logit = _arguments.row_logits("reject_logit", reject_logit, rows, like)
     objective = _arguments.objective(
-        like, rows, classes, cost, phi, q, weight, ignore_index, reduction, label_smoothing
+        like,
+        rows,
+        classes,
+        cost,
+        phi,
+        q,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        anchored,
     )
+    if anchored:
+        _arguments.check_anchor(reject_logit, phi)
     if _unfused.needs_whole_rows(target, phi):
         _unfused.check_allowed(input, backend)
         if target.is_floating_point():
             target = _unfused.probabilities(target, (*rows[:dim], classes, *rows[dim:]), dim, input)
         else:
             target = _arguments.class_indices(target, rows, input.device)
-        return _unfused.loss(
-            _unfused.whole_rows(input, reject_logit, dim), target, objective, backend
-        )
+        return _unfused.loss(input, reject_logit, dim, target, objective, backend)
 
     target = _arguments.class_indices(target, rows, like.device)
     columns = Columns(dim, tail, objective.moment, ignore_index)
@@ -82,7 +94,7 @@ def reject_loss(
             and type(phi) is str
             and not objective_needs_grad(objective)
         ):
-            return _fused.loss(route, input, target, reject_logit, columns, objective)
+            return _fused.loss(route, (input, target, reject_logit, columns, objective))
         table = _fused.statistics(route, input, target, columns)
     return reference.loss(table, Rows.checked(target, objective, classes), reject_logit, classes)
 

@@ -12,7 +12,7 @@ from ._rows import without_ignored
 from ._torch_internals import has_hooks
 from .calibration import best_temperature, differentiable, fit_offset
 from .decisions import Decision, log_mass, predict
-from .functional import reject_loss, row_statistics
+from .functional import reject_loss
 from .linear import linear_predict, linear_reject_loss
 from .modules import LossSettings
 
@@ -194,9 +194,7 @@ class RejectHead(LossSettings):
             and not has_hooks(linear)
         )
 
-    def _logits(
-        self, input: Tensor, reject: Tensor, anchored: bool, scale: float | Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _logits(self, input: Tensor, scale: float | Tensor) -> Tensor:
         logits = self.linear(input)
         if logits.shape[-1] != self.num_classes:
             raise ValueError(
@@ -208,9 +206,7 @@ class RejectHead(LossSettings):
         if self.softcap or self.logit_scale * scale != 1:
             columns = Columns(-1, 0, "none", 0, 0, self.logit_scale * scale, self.softcap or 0.0)
             logits = reference.transformed(logits, columns)
-        if anchored:
-            reject = reject + row_statistics(logits, dim=-1, backend=self.backend).logsumexp()
-        return logits, reject
+        return logits
 
     def _loss(
         self,
@@ -222,10 +218,10 @@ class RejectHead(LossSettings):
         scale: float | Tensor,
         **options: Any,
     ) -> Tensor:
+        options.update(reject_logit=reject, anchored=anchored)
         if not self._is_bare():
-            logits, reject = self._logits(input, reject, anchored, scale)
-            return reject_loss(logits, target, cost, reject_logit=reject, dim=-1, **options)
-        options.update(self._layer_options(scale), reject_logit=reject, anchored=anchored)
+            return reject_loss(self._logits(input, scale), target, cost, dim=-1, **options)
+        options.update(self._layer_options(scale))
         return linear_reject_loss(input, self.linear.weight, target, cost, **options)
 
     @torch.no_grad()
@@ -239,8 +235,9 @@ class RejectHead(LossSettings):
             temperature = _arguments.scalar_tensor(temperature, input)
         scale = 1 / temperature
         if not self._is_bare():
-            logits, reject = self._logits(input, reject, anchored, scale)
-            return predict(logits, reject_logit=reject, dim=-1)
+            return predict(
+                self._logits(input, scale), reject_logit=reject, anchored=anchored, dim=-1
+            )
         options = self._layer_options(scale)
         options.update(reject_logit=reject, anchored=anchored, backend=self.backend)
         return linear_predict(input, self.linear.weight, **options)

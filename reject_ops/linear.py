@@ -11,7 +11,7 @@ from ._autograd import objective_needs_grad
 from ._chunks import Layer, tiling_for
 from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype
 from ._rows import Rows, without_ignored
-from .decisions import Decision, decision_from_table
+from .decisions import Decision, decision_from_table, predict
 
 _FEW_LOGITS = 1 << 15
 
@@ -92,16 +92,10 @@ def _is_small(layer: Layer) -> bool:
     )
 
 
-def _held_logits(
-    layer: Layer, target: Tensor | None, columns: Columns, reject: Tensor | None, anchored: bool
-) -> tuple[Tensor, Tensor | None]:
-    """All the layer's logits, in the compute type, and the reject logit to set beside them."""
+def _held_logits(layer: Layer, target: Tensor | None, columns: Columns) -> Tensor:
+    """All the layer's logits, in the compute type."""
     logits = _fused_linear.reference_logits(layer, target, columns.ignore_index)
-    logits = reference.transformed(logits, columns)
-    if not anchored or reject is None:
-        return logits, reject
-    logits = logits - logits.detach().amax(1, keepdim=True)  # or large logits swallow the offset
-    return logits, reject + logits.logsumexp(1)
+    return reference.transformed(logits, columns)
 
 
 def _fits_in_loop(route: int, layer: Layer, objective: Objective) -> bool:
@@ -169,29 +163,37 @@ def linear_reject_loss(
     hidden, rows, tail = layer.hidden, tuple(input.shape[:-1]), int(reject_logit is None)
     classes = _arguments.class_count("linear_weight", linear_weight.shape[0], tail)
     objective = _arguments.objective(
-        hidden, rows, classes, cost, phi, q, weight, ignore_index, reduction, label_smoothing
+        hidden,
+        rows,
+        classes,
+        cost,
+        phi,
+        q,
+        weight,
+        ignore_index,
+        reduction,
+        label_smoothing,
+        anchored,
     )
     if isinstance(objective.cost, Tensor) and objective.cost.dim():
         objective = objective._replace(cost=objective.cost.flatten())
     reject_logit = _arguments.row_logits("reject_logit", reject_logit, rows, hidden)
     if reject_logit is not None:
         reject_logit = reject_logit.flatten()
-    if anchored and (reject_logit is None or phi == "least_squares"):
-        raise ValueError("anchored needs a reject_logit, and a phi other than 'least_squares'")
+    if anchored:
+        _arguments.check_anchor(reject_logit, phi)
     columns = _columns(tail, objective.moment, ignore_index, logit_scale, softcap)
     budget, sharded = _scratch(scratch_bytes, hidden), _sharding.is_distributed(linear_weight)
     labels = labels if labels is None else labels.flatten()
 
     if labels is None or _unfused.needs_whole_rows(labels, phi):
         _unfused.check_allowed(linear_weight, backend)
-        logits, reject_logit = _held_logits(layer, labels, columns, reject_logit, anchored)
+        logits = _held_logits(layer, labels, columns)
         if labels is None:
             labels = _unfused.probabilities(target, (*rows, classes), -1, hidden).reshape(
                 -1, classes
             )
-        loss = _unfused.loss(
-            _unfused.whole_rows(logits, reject_logit, 1), labels, objective, backend
-        )
+        loss = _unfused.loss(logits, reject_logit, 1, labels, objective, backend)
         return loss.reshape(rows) if reduction == "none" else loss
 
     route = _backends.REFERENCE
@@ -200,15 +202,13 @@ def linear_reject_loss(
     if not _fits_in_loop(route, layer, objective):
         table = _table(layer, labels, columns, budget, backend, objective.cost)
         counted = Rows.checked(labels, objective, classes)
-        loss = reference.loss(table, counted, reject_logit, classes, anchored)
+        loss = reference.loss(table, counted, reject_logit, classes)
     elif scratch_bytes is None and isinstance(phi, str) and _is_small(layer):
-        logits, reject_logit = _held_logits(layer, labels, columns, reject_logit, anchored)
+        logits = _held_logits(layer, labels, columns)
         columns = columns._replace(scale=1.0, softcap=0.0)
-        loss = _fused.loss(route, logits, labels, reject_logit, columns, objective)
+        loss = _fused.loss(route, (logits, labels, reject_logit, columns, objective))
     else:
-        loss = _fused_linear.loss(
-            route, layer, labels, reject_logit, columns, objective, budget, anchored
-        )
+        loss = _fused_linear.loss(route, layer, labels, reject_logit, columns, objective, budget)
     return loss.reshape(rows) if reduction == "none" else loss
 
 
@@ -225,8 +225,8 @@ def linear_predict(
     backend: str = "auto",
 ) -> Decision:
     """`predict` on a linear layer's output, a chunk at a time. See `linear_reject_loss`."""
-    if anchored and reject_logit is None:
-        raise ValueError("anchored needs a reject_logit")
+    if anchored:
+        _arguments.check_anchor(reject_logit)
     with torch.no_grad():
         input, reject_logit = _sharding.whole(input, reject_logit)
         layer = _layer(input, linear_weight, linear_bias, logit_scale)
@@ -234,6 +234,14 @@ def linear_predict(
         classes = _arguments.class_count("linear_weight", linear_weight.shape[0], tail)
         reject_logit = _arguments.row_logits("reject_logit", reject_logit, rows, layer.hidden)
         columns = _columns(tail, "argmax", -1, logit_scale, softcap)
+        if (
+            scratch_bytes is None
+            and backend == "auto"
+            and _is_small(layer)
+            and not _sharding.is_distributed(linear_weight)
+        ):
+            logits = _held_logits(layer, None, columns).view(*rows, classes + tail)
+            return predict(logits, reject_logit=reject_logit, anchored=anchored, dim=-1)
         table = _table(layer, None, columns, _scratch(scratch_bytes, input), backend)
         table = table.reshape(table.shape[0], *rows)
         return decision_from_table(table, reject_logit, classes, anchored)

@@ -3,10 +3,12 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from . import _arguments, _ranges
+from ._backends import are_plain, can_read
 from ._objective import compute_dtype
 from .decisions import Decision
 
@@ -65,21 +67,18 @@ def zero_one_c_risk(
     decision: Decision, target: Tensor, cost: float | Tensor, *, ignore_index: int = -100
 ) -> Tensor:
     """The mean of `cost` for a refusal, 1 for a wrong answer and 0 for a right one."""
-    if isinstance(target, Tensor) and target.is_cpu and not torch.compiler.is_compiling():
-        rows = Outcomes.of(decision, target, ignore_index, cost)
-        if isinstance(rows.cost, Tensor) or not len(rows.target):
-            return rows.losses().mean()
-        refusals, errors = (
-            rows.rejected.count_nonzero(),
-            (rows.wrong & ~rows.rejected).count_nonzero(),
-        )
-        risk = (rows.cost * int(refusals) + int(errors)) / len(rows.target)
-        return rows.margin.new_full((), risk, dtype=compute_dtype(rows.margin.dtype))
-    # Fixed shapes, for a GPU that must not wait and for a compiler.
     target, cost = _checked(decision, target, cost)
+    label, rejected, margin = decision
+    if type(cost) is float and can_read(target) and are_plain(label, rejected) and target.numel():
+        labels = target.numpy()  # NumPy's calls cost a third of PyTorch's
+        if ignore_index < 0 <= labels.min():
+            refused = rejected.numpy()
+            errors = np.count_nonzero((label.numpy() != labels) > refused)
+            risk = (cost * int(np.count_nonzero(refused)) + int(errors)) / labels.size
+            return margin.new_full((), risk, dtype=compute_dtype(margin.dtype))
     target = _ranges.checked_target(target, _NO_LIMIT + 1, ignore_index, cost)
     counted = target != ignore_index
-    losses = _losses(decision.rejected, decision.label != target, cost, decision.margin)
+    losses = _losses(rejected, label != target, cost, margin)
     return torch.where(counted, losses, 0).sum() / counted.sum()
 
 

@@ -63,9 +63,13 @@ class LossSettings(KeepsBufferDtypes):
 class RejectLoss(LossSettings):
     """`reject_loss` as a module. It takes that function's options, except `reject_logit`."""
 
-    def __init__(self, cost: float | Tensor, *, dim: int = 1, **options: Any) -> None:
+    anchored = False  # for a module that was pickled without it
+
+    def __init__(
+        self, cost: float | Tensor, *, anchored: bool = False, dim: int = 1, **options: Any
+    ) -> None:
         super().__init__(cost, **options)
-        self.dim = dim
+        self.anchored, self.dim = anchored, dim
 
     def forward(
         self,
@@ -77,5 +81,11 @@ class RejectLoss(LossSettings):
         """A `cost` given here replaces the module's for this call."""
         cost = self.cost if cost is None else cost
         return reject_loss(
-            input, target, cost, reject_logit=reject_logit, dim=self.dim, **self.options()
+            input,
+            target,
+            cost,
+            reject_logit=reject_logit,
+            anchored=self.anchored,
+            dim=self.dim,
+            **self.options(),
         )

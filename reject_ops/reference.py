@@ -8,6 +8,7 @@ those, and autograd does the expanding.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ._objective import Columns, FromLogProb, Objective, compute_dtype
 from ._rows import Rows, surely_finite, weighed
@@ -84,14 +85,23 @@ def phi_of_log_prob(log_p: Tensor, objective: Objective) -> Tensor:
     return torch.where(q > _SMALLEST_Q, _one_minus_exp(floored * log_p) / floored, -log_p)
 
 
+def _softmax(row: RowStatistics, anchored: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """top, log p at the label and the reject entry, and log_total; see `Softmax`."""
+    top, gaps, log_total = (row._replace(tail=()) if anchored else row).softmax()
+    if not anchored:
+        return top, gaps - log_total, log_total
+    # The offset is the log odds of rejecting, and the classes share what is left.
+    log_total = log_total - logsigmoid(-row.tail[0])
+    return top, torch.stack([gaps[0] - log_total, logsigmoid(row.tail[0])]), log_total
+
+
 def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Objective) -> Tensor:
     """Φ(u, y) and Φ(u, reject), stacked. Flipping a stack gives each term the other's entry."""
     if objective.phi == "least_squares":
         scores = torch.stack([row.label_logit, *row.tail])
         return row.extra + (scores - 1).square() + scores.flip(0).square()
 
-    top, gaps, log_total = row.softmax()
-    log_p = gaps - log_total
+    top, log_p, log_total = _softmax(row, objective.anchored)
     if objective.phi == "squared":
         others = row.extra * (2 * (row.shift - top - log_total)).exp()
         return others + _one_minus_exp(log_p).square() + (2 * log_p).exp().flip(0)
@@ -103,21 +113,15 @@ def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Obje
     if not objective.smoothing:
         return terms
     keep = 1 - objective.smoothing
-    uniform = log_total - (row.extra + classes * (row.shift - top) + gaps[1]) / (classes + 1)
+    uniform = -(row.extra + classes * (row.shift - top - log_total) + log_p[1]) / (classes + 1)
     return keep * terms + objective.smoothing * uniform if keep else uniform.expand_as(terms)
 
 
-def loss(
-    table: Tensor, rows: Rows, reject_logit: Tensor | None, classes: int, anchored: bool = False
-) -> Tensor:
-    """The loss from a table of statistics. An anchored reject logit is relative to logsumexp."""
+def loss(table: Tensor, rows: Rows, reject_logit: Tensor | None, classes: int) -> Tensor:
+    """The loss from a table of statistics."""
     row = from_table(table)
     if reject_logit is not None:
-        reject_logit = rows.only(reject_logit)
-        if anchored:  # worked at shift 0, where no digits are lost
-            row = row._replace(shift=row.shift * 0, label_logit=row.label_logit - row.shift)
-            reject_logit = reject_logit + row.logsumexp()
-        row = row._replace(tail=(reject_logit,))
+        row = row._replace(tail=(rows.only(reject_logit),))
     mass = rows.mass(table.dtype)
     phi_label, phi_reject = _phi(row, classes, mass, rows.objective)
     return rows.reduced(phi_label + weighed(mass, phi_reject))

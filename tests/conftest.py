@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import reject_ops
-from reject_ops import _backends, _chunks, _native
+from reject_ops import _backends, _chunks, _native, _one_read, decisions
 
 # Set by native/check.py: a folder of sanitized modules, and "1" to send CPU tensors to its _cuda.
 if folder := os.environ.get("REJECT_OPS_TEST_MODULES"):
@@ -18,6 +18,8 @@ INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else _backends.modules["cpu"].i
 if EMULATED:
     assert not _backends.problem("cuda", None)
     _native._launch = lambda kernel, like, *args: _native.launch_on_stream(kernel, like, 0, *args)
+    _one_read.on_device_of = lambda _: _one_read.CUDA
+    decisions._decides_natively = lambda *_: False
     _chunks.CPU_TILING = _chunks.GPU_TILING._replace(classes=2048)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starves other workers
@@ -26,6 +28,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starv
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 )
+ONE_READ = [f"{INSTRUCTION_SETS[0]}-one-read", pytest.param("cuda-one-read", marks=CUDA.marks)]
 
 
 @dataclasses.dataclass
@@ -33,6 +36,7 @@ class Backend:
     name: str  # for `backend=`
     device: str
     launches: list  # of the kernels so far
+    one_read: bool  # `check` repeats each call until forward makes the gradient
 
     def ran(self, *kernels):
         """Whether exactly the fused backends launched these kernels."""
@@ -46,11 +50,13 @@ def make_backend(which, monkeypatch):
     monkeypatch.setattr(_native, "_launch", lambda *args: launches.append(args[0]) or launch(*args))
     if which in INSTRUCTION_SETS:
         monkeypatch.setattr(_native, "instruction_set", INSTRUCTION_SETS.index(which))
+    one_read = which.endswith("one-read")
+    monkeypatch.setattr(_one_read.CUDA, "fewest_bytes", 1 if one_read else 1 << 60)
     name = "reference" if which == "reference" else "fused"
-    return Backend(name, "cuda" if which == "cuda" else "cpu", launches)
+    return Backend(name, "cuda" if which.startswith("cuda") else "cpu", launches, one_read)
 
 
-@pytest.fixture(params=["reference", *INSTRUCTION_SETS, CUDA])
+@pytest.fixture(params=["reference", *INSTRUCTION_SETS, CUDA, *ONE_READ])
 def backend(request, monkeypatch):
     """The reference, and every set of kernels that this machine runs."""
     return make_backend(request.param, monkeypatch)
@@ -70,6 +76,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_expected_from_other_tests(monkeypatch):
+    monkeypatch.setattr(_one_read, "CPU", type(_one_read.CPU)())
+    monkeypatch.setattr(_one_read.CUDA, "due", False)
 
 
 @pytest.fixture(autouse=True)

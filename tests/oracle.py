@@ -33,9 +33,13 @@ def phi_of(u, j, phi, q, smoothing):
 
 def loss(
     input, target, cost, *, phi="ce", q=None, reject_logit=None, dim=1, weight=None,
-    ignore_index=-100, reduction="mean", label_smoothing=0.0,
+    ignore_index=-100, reduction="mean", label_smoothing=0.0, anchored=False,
 ):  # fmt: skip
     u = input.double().movedim(dim if input.dim() > 1 else 0, -1)
+    if anchored:
+        reject_logit = reject_logit + torch.where(
+            (target == ignore_index)[..., None], 0, u
+        ).logsumexp(-1)
     if reject_logit is not None:
         u = torch.cat([u, reject_logit.double()[..., None]], -1)
     classes = u.shape[-1] - 1
@@ -60,12 +64,10 @@ def linear_logits(input, linear_weight, linear_bias=None, logit_scale=1.0, softc
 
 def linear_loss(
     input, linear_weight, target, cost, *, linear_bias=None, logit_scale=1.0, softcap=None,
-    anchored=False, scratch_bytes=None, **options,
+    scratch_bytes=None, **options,
 ):  # fmt: skip
     input = torch.where((target != options.get("ignore_index", -100))[..., None], input, 0)
     z = linear_logits(input, linear_weight, linear_bias, logit_scale, softcap)
-    if anchored:
-        options["reject_logit"] = options["reject_logit"] + z.logsumexp(-1)
     return loss(z, target, cost, dim=-1, **options)
 
 
@@ -139,6 +141,9 @@ def compare(backend, ours, theirs, arguments, wanted, upstream, tolerance=None):
     wanted = [name for name in wanted if isinstance(arguments.get(name), torch.Tensor)]
     placed = {name: moved(value, backend.device) for name, value in arguments.items()}
     got = value_and_gradients(ours, placed | {"backend": backend.name}, wanted, upstream)
+    for _ in range(3 if backend.one_read else 0):
+        again = value_and_gradients(ours, placed | {"backend": backend.name}, wanted, upstream)
+        torch.testing.assert_close(again, got, rtol=0, atol=0, equal_nan=True)
     exact = arguments | {name: arguments[name].double() for name in wanted}
     want = value_and_gradients(theirs, exact, wanted, upstream)
     assert got[0].dtype == torch.promote_types(arguments["input"].dtype, torch.float32)
@@ -153,7 +158,7 @@ def check(backend, input, target, cost=0.2, upstream=1.0, also=(), **options):
     arguments = {"input": input, "target": target, "cost": cost, **options}
     wanted = ["input", "reject_logit", *also]
     results = compare(backend, reject_loss, loss, arguments, wanted, upstream)
-    assert backend.ran("expand")
+    assert backend.ran("expand") or backend.ran("one_read")
     return results
 
 

@@ -106,7 +106,7 @@ def operator_calls(device, dtype=torch.float32, reduction="mean"):
         "loss": (logits.clone().requires_grad_(), y, None, *columns, *objective),
         "reduce": (logits.clone().requires_grad_(), y, *columns),
         "expand": (logits, y, table, table[0], None, *columns),
-        "linear_loss": (*layer, None, False, early, *columns, *objective),
+        "linear_loss": (*layer, None, early, *columns, *objective),
         "linear_reduce": (*layer, *columns),
         "linear_expand": (x, w, None, y, 1 << 20, table, None, None, [True, True, False], *columns),
         "require": (y, "target", 5),

@@ -117,3 +117,10 @@ def test_the_rejector_uses_the_hidden_state_only_where_it_helps(signal):
     best = (1 - chance).clamp(max=0.3)
     old, new = ((torch.where(d.rejected, 0.3, 1 - chance) - best).mean() for d in (before, after))
     assert new < (old / 10 if signal else 5e-4)
+
+
+@pytest.mark.parametrize("cost", [0.0, 0.4, 1.0])
+def test_chow_is_the_same_for_a_float_and_a_tensor_cost(cost):
+    probs = torch.randn(50, 4).mul(2).softmax(1)
+    probs[0], probs[1, 2], probs[2] = 0, torch.nan, torch.tensor([0, 0, 1.0, 0])
+    torch.testing.assert_close(chow(probs, cost), chow(probs, torch.tensor(cost)), equal_nan=True)

@@ -143,3 +143,12 @@ def test_float16_calibrates_as_float32_on_many_rows():
     y = (head.linear(x) / 2.5).softmax(1).multinomial(1)[:, 0]
     head.half().calibrate(x.half(), y)
     assert head.temperature == pytest.approx(2.5, rel=0.01)
+
+
+def test_huge_logits_behind_a_hook_keep_the_anchored_offset():
+    x, y, linear = torch.randn(30, 8), torch.randint(5, (30,)), torch.nn.Linear(8, 5)
+    head, results = RejectHead.from_linear(linear, 0.2), []
+    for level in (0.0, 1e8):
+        with linear.register_forward_hook(lambda _, __, z, level=level: z * 0 + level):
+            results.append((head(x, y), head(x).margin))
+    torch.testing.assert_close(*results)

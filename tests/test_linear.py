@@ -251,6 +251,7 @@ def test_decisions(backend, small_tiles, classes, scratch_bytes):
             predict(z, reject_logit=reject + z.logsumexp(-1), dim=-1),
         ),
     ]:
+        backend.launches.clear()
         options = {name: oracle.moved(value, backend.device) for name, value in options.items()}
         options |= {"logit_scale": 0.5, "softcap": 4.0, "scratch_bytes": scratch_bytes}
         got = linear_predict(

@@ -63,6 +63,8 @@ def test_any_layout_and_options(backend):
     rows = u.select(dim, 0).shape
     options = {"phi": pick(*PHIS), "dim": dim - u.dim(), "reduction": pick(*REDUCTIONS)}
     options["reject_logit"] = pick(None, torch.randn(rows).to(u.dtype))
+    if options["reject_logit"] is not None and options["phi"] != "least_squares":
+        options["anchored"] = pick(False, True)
     classes = u.shape[dim] - (options["reject_logit"] is None)
     options["weight"] = pick(None, torch.rand(2 * classes)[::2] + 0.1)
     if options["phi"] == "ce":
@@ -78,15 +80,21 @@ def test_any_layout_and_options(backend):
 
 @seeded_cases(150)
 def test_decisions_on_any_layout(backend, monkeypatch):
-    fewest = 1 << 60 if backend.name == "reference" else 0
-    monkeypatch.setattr("reject_ops.decisions._FEWEST_FUSED", fewest)
+    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
+    if backend.name == "reference":
+        monkeypatch.setattr("reject_ops.decisions.MOST_INDEXED", 0)
     u, dim = random_layout()
     decision = predict(moved(u, backend.device), dim=dim - u.dim())
     best, label = u.double().narrow(dim, 0, u.shape[dim] - 1).max(dim)
     assert torch.equal(decision.label.cpu(), label)
     assert torch.equal(decision.rejected.cpu(), u.select(dim, -1) >= best)
     assert_near(decision.margin, u.select(dim, -1) - best)
-    assert backend.ran("reduce")
+
+    offset = torch.randn(best.shape)
+    options = {"reject_logit": offset.to(backend.device), "anchored": True, "dim": dim - u.dim()}
+    margin = predict(moved(u, backend.device), **options).margin
+    assert_near(margin.cpu(), offset - u.double().log_softmax(dim).amax(dim))
+    assert backend.ran("reduce") or backend.ran("decide")
 
 
 @pytest.mark.parametrize("shape", [(3, 70000), (40, 3000)])

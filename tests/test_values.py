@@ -280,3 +280,10 @@ def test_casting_a_module_does_not_round_its_cost():
     cost = torch.tensor(0.999)
     assert torch.equal(RejectLoss(cost).bfloat16().cost, cost)
     assert RejectLoss(cost).to("meta", torch.float16).cost.is_meta
+
+
+@pytest.mark.parametrize("phi", ["gce", "mae"])
+def test_an_anchored_gradient_is_small_and_right_on_an_unlikely_label(backend, phi):
+    u, y = problem(classes=6)
+    u = u.scatter(1, y[:, None], -9.0)
+    check(backend, u, y, phi=phi, reject_logit=torch.randn(6), anchored=True)

@@ -24,10 +24,13 @@ using LogitsArgs = std::tuple<Address, int, Sizes, Sizes, size_t, int64_t, doubl
 using LabelsArgs = std::tuple<Address, int64_t, int64_t>;
 // address, stride, constant
 using PerRowArgs = std::tuple<Address, int64_t, double>;
-// phi, classes, smoothing, cost, q, reject logit, class weight
-using ObjectiveArgs = std::tuple<int, int64_t, double, PerRowArgs, PerRowArgs, Address, Address>;
+// phi, classes, smoothing, cost, q, reject logit, class weight, anchored
+using ObjectiveArgs =
+    std::tuple<int, int64_t, double, PerRowArgs, PerRowArgs, Address, Address, bool>;
 // address, per row, mean, divisor
 using LossesArgs = std::tuple<Address, bool, bool, Address>;
+// address, strides, upstream, divisor, the reject logit's address, made for
+using GradientArgs = std::tuple<Address, Sizes, PerRowArgs, PerRowArgs, Address, Address>;
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
@@ -80,7 +83,34 @@ inline Logits logits(const LogitsArgs& args, const Sizes& gradient_strides) {
 
 inline Logits logits(const LogitsArgs& args) { return logits(args, std::get<3>(args)); }
 
-// `Backend` is built from its Args and has reduce, forward and expand.
+inline Objective objective(const ObjectiveArgs& args) {
+  const auto& [phi, classes, smoothing, cost, q, reject_logit, class_weight, anchored] = args;
+  return {Phi(phi),
+          classes,
+          smoothing,
+          per_row(cost),
+          per_row(q),
+          pointer(reject_logit),
+          pointer(class_weight),
+          anchored};
+}
+
+inline Losses losses(const LossesArgs& args) {
+  const auto& [loss, each, mean, divisor] = args;
+  return {pointer(loss), each, mean, pointer(divisor)};
+}
+
+inline Gradient gradient(const GradientArgs& args, const LogitsArgs& input) {
+  const auto& [data, strides, upstream, divisor, reject_logit, made_for] = args;
+  return {pointer(data),
+          layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input)),
+          per_row(upstream),
+          per_row(divisor),
+          pointer(reject_logit),
+          pointer(made_for)};
+}
+
+// `Backend` is built from its Args and has reduce, forward, expand and one_read.
 template <class Backend>
 void define(py::module_& module) {
   using Args = typename Backend::Args;
@@ -98,28 +128,34 @@ void define(py::module_& module) {
   module.def(
       "forward",
       [](const Args& backend, const std::optional<LogitsArgs>& input, const LabelsArgs& target,
-         Address table, int64_t rows, int dtype, const ObjectiveArgs& objective,
-         const LossesArgs& losses) {
-        const auto& [phi, classes, smoothing, cost, q, reject_logit, class_weight] = objective;
-        const auto& [loss, each, mean, divisor] = losses;
+         Address table, int64_t rows, int dtype, const ObjectiveArgs& goal, const LossesArgs& out) {
         Logits in = input ? logits(*input) : Logits{};
         return Backend(backend).forward(input ? &in : nullptr, labels(target),
-                                        {pointer(table), rows}, Dtype(dtype),
-                                        {Phi(phi), classes, smoothing, per_row(cost), per_row(q),
-                                         pointer(reject_logit), pointer(class_weight)},
-                                        {pointer(loss), each, mean, pointer(divisor)});
+                                        {pointer(table), rows}, Dtype(dtype), objective(goal),
+                                        losses(out));
       },
       Unlocked());
 
   module.def(
       "expand",
       [](const Args& backend, const LogitsArgs& input, const LabelsArgs& target, Address table,
-         Address gradient, const Sizes& strides, const PerRowArgs& upstream,
-         const PerRowArgs& divisor) {
-        Logits in = logits(input, strides);
-        Layout out = layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input));
+         const GradientArgs& out) {
+        Logits in = logits(input, std::get<1>(out));
         Backend(backend).expand(in, labels(target), {pointer(table), in.rows},
-                                {pointer(gradient), out, per_row(upstream), per_row(divisor)});
+                                gradient(out, input));
+      },
+      Unlocked());
+
+  // Forward and, given `early`, expand, a few rows at a time.
+  module.def(
+      "one_read",
+      [](const Args& backend, const LogitsArgs& input, const LabelsArgs& target, Address table,
+         const ObjectiveArgs& goal, const LossesArgs& out,
+         const std::optional<GradientArgs>& early) {
+        Logits in = early ? logits(input, std::get<1>(*early)) : logits(input);
+        return Backend(backend).one_read(in, labels(target), {pointer(table), in.rows},
+                                         objective(goal), losses(out),
+                                         early ? gradient(*early, input) : Gradient{});
       },
       Unlocked());
 }

@@ -18,13 +18,27 @@ struct RowLoss {
 
   V loss, d_exp_sum, d_extra, d_label, d_reject;
 
-  static REJECT_MATH RowLoss of(const Objective& objective, C q, const Row& row) {
+  static REJECT_MATH RowLoss of(const Objective& objective, C q, Row row) {
     if (objective.phi == Phi::kLeastSquares) return least_squares(row);
+    Anchor anchor{};
+    if (objective.anchored) {  // worked at shift 0, or large logits would swallow the offset
+      row.label -= row.shift, row.shift = V{};
+      V e_label = Math::exp(row.label), total = row.exp_sum + e_label, unit = 1 / total;
+      row.reject += total > 0 ? Math::log1p(total - 1) : Math::splat(C(NAN));
+      anchor = {unit, e_label * unit, row.exp_sum * unit};
+    }
     Softmax p(row);
-    if (objective.phi == Phi::kBrier) return brier(row, p);
-    if (objective.phi == Phi::kGeneralized && q > C(kSmallestQ)) return generalized(row, p, q);
-    RowLoss plain = of_log_probs(row, p, -p.log_label, -p.log_reject, Math::splat(1), row.mass);
-    return objective.smoothing > 0 ? smoothed(objective, row, p, plain) : plain;
+    if (objective.phi == Phi::kBrier) return anchor.pass_on(objective, brier(row, p));
+    Terms terms{-p.log_label, -p.log_reject, Math::splat(1), row.mass};
+    if (objective.phi == Phi::kGeneralized && q > C(kSmallestQ)) terms = generalized(row, p, q);
+    RowLoss result = of_log_probs(row, p, terms);
+    if (objective.smoothing > 0)
+      return anchor.pass_on(objective, smoothed(objective, row, p, result));
+    if (objective.anchored) {  // log p_reject is free of the classes; pass_on would only cancel it
+      result.d_exp_sum = terms.pull_label * anchor.unit;
+      result.d_label = -terms.pull_label * anchor.others;
+    }
+    return result;
   }
 
  private:
@@ -54,21 +68,37 @@ struct RowLoss {
     }
   };
 
+  // The softmax over the classes alone, which is the slope of an anchored reject logit.
+  struct Anchor {
+    V unit, label, others;
+
+    REJECT_MATH RowLoss pass_on(const Objective& objective, RowLoss result) const {
+      if (objective.anchored) {
+        result.d_exp_sum += result.d_reject * unit, result.d_label += result.d_reject * label;
+      }
+      return result;
+    }
+  };
+
   // A term of weight 0 is left out, even when it is infinite.
   static REJECT_MATH V weigh(V weight, V term) { return weight == 0 ? V{} : weight * term; }
 
   // Any Phi of log p_j alone. `pull` is the weighted -dPhi / dlog p_j.
-  static REJECT_MATH RowLoss of_log_probs(const Row& row, const Softmax& p, V phi_label,
-                                          V phi_reject, V pull_label, V pull_reject) {
+  struct Terms {
+    V phi_label, phi_reject, pull_label, pull_reject;
+  };
+
+  static REJECT_MATH RowLoss of_log_probs(const Row& row, const Softmax& p, const Terms& terms) {
+    const auto& [phi_label, phi_reject, pull_label, pull_reject] = terms;
     return {phi_label + weigh(row.mass, phi_reject), (pull_label + pull_reject) * p.unit, V{},
             pull_reject * p.label - pull_label * (p.others + p.reject),
             pull_label * p.reject - pull_reject * (p.others + p.label)};
   }
 
-  static REJECT_MATH RowLoss generalized(const Row& row, const Softmax& p, C q) {
+  static REJECT_MATH Terms generalized(const Row& row, const Softmax& p, C q) {
     V label = p.log_label * q, reject = p.log_reject * q;
-    return of_log_probs(row, p, Math::expm1(label) * (-1 / q), Math::expm1(reject) * (-1 / q),
-                        Math::exp(label), row.mass * Math::exp(reject));
+    return {Math::expm1(label) * (-1 / q), Math::expm1(reject) * (-1 / q), Math::exp(label),
+            row.mass * Math::exp(reject)};
   }
 
   // Mixes in the mean of -log p_k over the K + 1 entries.

@@ -93,10 +93,11 @@ enum Field { kShift, kExpSum, kExtra, kLabel, kTail };
 struct Table {
   void* data;
   int64_t rows;
+  int64_t first = 0;  // the row that it starts at
 
   template <class C>
-  REJECT_INLINE C* field(int64_t index) const {
-    return static_cast<C*>(data) + index * rows;
+  REJECT_INLINE C* at(int64_t field, int64_t row) const {
+    return static_cast<C*>(data) + field * rows + (row - first);
   }
 };
 
@@ -119,6 +120,7 @@ struct Objective {
   PerRow cost, q;
   const void* reject_logit;  // one a row, or null: it is the table's kTail field
   const void* class_weight;  // one a class, or null
+  bool anchored;             // the reject logit is an offset from the classes' logsumexp
 
   // 1 - cost. A constant is subtracted before it is rounded, which matters for a cost near 1.
   template <class C, class V>
@@ -144,6 +146,8 @@ struct Gradient {
   void* data;
   Layout layout;  // same sizes as the logits'
   PerRow upstream, divisor;
+  void* reject_logit = nullptr;  // receives that of the objective's own reject logit, or null
+  void* made_for = nullptr;      // the upstream gradient for which forward wrote `data`, or null
 };
 
 }  // namespace reject_ops

@@ -45,11 +45,13 @@ struct Statistics {
   template <class Mask>
   REJECT_MATH void add(V logit, Mask is_label) {
     if constexpr (moment == Moment::kSquares) {
-      extra = is_label ? extra : extra + logit * logit;
+      V other = is_label ? V{} : logit;
+      extra += other * other;
     } else {
       V gap = logit - shift, e = Math::exp(gap);
-      exp_sum = is_label ? exp_sum : exp_sum + e;
-      if constexpr (moment == Moment::kExpSquared) extra = is_label ? extra : extra + e * e;
+      e = is_label ? V{} : e;
+      exp_sum += e;
+      if constexpr (moment == Moment::kExpSquared) extra += e * e;
       if constexpr (moment == Moment::kSum) extra += gap, count += 1;
     }
   }

@@ -5,9 +5,11 @@
 #endif
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "core/dispatch.h"
+#include "cpu/decide.h"
 
 namespace reject_ops::cpu {
 namespace {
@@ -52,16 +54,55 @@ struct FlushDenormals {};
 template <class Task>
 void parallel_for([[maybe_unused]] int threads, int64_t tasks, Task task) {
 #ifdef _OPENMP
-#pragma omp parallel num_threads(threads) if (threads > 1 && tasks > 1)
-#endif
-  {
-    [[maybe_unused]] FlushDenormals flush;
-#ifdef _OPENMP
+  if (threads > 1 && tasks > 1) {  // an `if` clause would still set a team up
+#pragma omp parallel num_threads(threads)
+    {
+      [[maybe_unused]] FlushDenormals flush;
 #pragma omp for schedule(static) nowait
-#endif
-    for (int64_t i = 0; i < tasks; ++i) task(i);
+      for (int64_t i = 0; i < tasks; ++i) task(i);
+    }
+    return;
   }
+#endif
+  [[maybe_unused]] FlushDenormals flush;
+  for (int64_t i = 0; i < tasks; ++i) task(i);
 }
+
+// Adds up `of_tile(index)`, in an order that no thread count changes.
+template <class OfTile>
+Totals total(int threads, int64_t tiles, OfTile of_tile) {
+  std::vector<Totals> totals(tiles);
+  parallel_for(threads, tiles, [&](int64_t index) { totals[index] = of_tile(index); });
+  Totals sum{0, 0, true};
+  for (const Totals& tile : totals) {
+    sum = {sum.loss + tile.loss, sum.weight + tile.weight, sum.valid && tile.valid};
+  }
+  return sum;
+}
+
+bool finish(const Losses& losses, Dtype dtype, const Totals& sum) {
+  with_compute_type(dtype,
+                    [&](auto compute) { losses.finish<decltype(compute)>(sum.loss, sum.weight); });
+  return sum.valid;
+}
+
+// Room for the sums of each part of `rows` rows from `first`.
+class Parts {
+ public:
+  Parts(const Logits& logits, int64_t count, int64_t first, int64_t rows)
+      : scratch_(count > 1 ? count * kLabel * rows : 0),
+        bytes_(kLabel * rows * (logits.dtype == Dtype::kFloat64 ? 8 : 4)),
+        first_(first),
+        rows_(rows) {}
+
+  Table operator[](int64_t part) {
+    return {reinterpret_cast<char*>(scratch_.data()) + part * bytes_, rows_, first_};
+  }
+
+ private:
+  std::vector<double> scratch_;
+  int64_t bytes_, first_, rows_;
+};
 
 }  // namespace
 
@@ -110,57 +151,106 @@ std::vector<std::string> instruction_sets() {
 Backend::Backend(const Args& args)
     : threads_(std::get<0>(args)), kernels_(*usable_kernels().at(std::get<1>(args)).second) {}
 
-// Calls `finish(index)` once a tile's statistics are complete and still in cache.
-template <class Finish>
-void Backend::reduce(const Plan& plan, const Logits& logits, const Labels& labels,
-                     const Table& table, Finish finish) const {
-  std::vector<double> scratch;
+// Fills the table for a tile, from the logits or from the sums of its parts.
+void Backend::complete(const Plan& plan, const Logits& logits, const Labels& labels,
+                       const Tile& tile, const Table& parts, const Table& table) const {
   if (plan.parts > 1) {
-    scratch.resize(plan.parts * kLabel * logits.rows);
-    int64_t part_bytes = kLabel * logits.rows * (logits.dtype == Dtype::kFloat64 ? 8 : 4);
+    kernels_.merge(logits, tile, parts, plan.part_width, table);
+  } else {
+    kernels_.reduce(logits, labels, tile, table);
+  }
+  kernels_.pick(logits, labels, tile, table);
+}
+
+// Adds up `then(tile)`, called once the tile's statistics are complete and still in cache.
+template <class Then>
+Totals Backend::reduce(const Logits& logits, const Labels& labels, const Table& table,
+                       Then then) const {
+  const Plan plan(logits.layout, logits.rows, logits.classes);
+  Parts parts(logits, plan.parts, 0, logits.rows);
+  if (plan.parts > 1) {
     parallel_for(plan.threads(threads_), plan.tiles * plan.parts, [&](int64_t task) {
       int64_t part = task % plan.parts;
-      kernels_.reduce(logits, labels, plan.tile(task / plan.parts, part),
-                      {reinterpret_cast<char*>(scratch.data()) + part * part_bytes, logits.rows});
+      kernels_.reduce(logits, labels, plan.tile(task / plan.parts, part), parts[part]);
     });
   }
-  parallel_for(plan.threads(threads_), plan.tiles, [&](int64_t index) {
-    Tile tile = plan.tile(index);
-    if (plan.parts > 1) {
-      kernels_.merge(logits, tile, {scratch.data(), logits.rows}, plan.part_width, table);
-    } else {
-      kernels_.reduce(logits, labels, tile, table);
-    }
-    kernels_.pick(logits, labels, tile, table);
-    finish(index);
+  return total(plan.threads(threads_), plan.tiles, [&](int64_t index) {
+    complete(plan, logits, labels, plan.tile(index), parts[0], table);
+    return then(plan.tile(index));
   });
 }
 
 void Backend::reduce(const Logits& logits, const Labels& labels, const Table& table) const {
-  reduce(Plan(logits.layout, logits.rows, logits.classes), logits, labels, table, [](int64_t) {});
+  reduce(logits, labels, table, [](const Tile&) { return Totals{}; });
 }
 
 bool Backend::forward(const Logits* logits, const Labels& labels, const Table& table, Dtype dtype,
                       const Objective& objective, const Losses& losses) const {
-  Plan plan = logits ? Plan(logits->layout, logits->rows, logits->classes) : Plan(table.rows);
-  std::vector<Totals> totals(plan.tiles);
-  auto phi = [&](int64_t index) {
-    totals[index] = kernels_.phi(dtype, objective, labels, plan.tile(index), table,
-                                 losses.per_row ? losses.data : nullptr);
+  auto phi = [&](const Tile& tile) {
+    return kernels_.phi(dtype, objective, labels, tile, table,
+                        losses.per_row ? losses.data : nullptr);
   };
-  if (logits) {
-    reduce(plan, *logits, labels, table, phi);
-  } else {
-    parallel_for(plan.threads(threads_), plan.tiles, phi);
+  if (logits) return finish(losses, dtype, reduce(*logits, labels, table, phi));
+  const Plan plan(table.rows);
+  return finish(losses, dtype, total(plan.threads(threads_), plan.tiles, [&](int64_t index) {
+                  return phi(plan.tile(index));
+                }));
+}
+
+bool Backend::one_read(const Logits& logits, const Labels& labels, const Table&,
+                       const Objective& objective, Losses losses, Gradient gradient) const {
+  const Plan plan(logits.layout, logits.rows, logits.classes);
+  const int threads = plan.threads(threads_);
+  alignas(double) char divisor[sizeof(double)];
+  losses.divisor = divisor;
+  gradient.divisor = {losses.mean ? divisor : nullptr, 0, 1};
+
+  if (plan.parts > 1 && plan.tiles % threads && plan.tiles < 8 * threads) {  // threads share rows
+    std::vector<double> fields((kTail + 1) * logits.rows);
+    const Table table{fields.data(), logits.rows};
+    if (!forward(&logits, labels, table, logits.dtype, objective, losses)) return false;
+    if (gradient.data) expand(logits, labels, table, gradient);
+    return true;
   }
 
-  Totals sum{0, 0, true};
-  for (const Totals& tile : totals) {
-    sum = {sum.loss + tile.loss, sum.weight + tile.weight, sum.valid && tile.valid};
+  auto weigh = [&](int64_t index) {
+    return kernels_.weigh(logits.dtype, objective, labels, plan.tile(index));
+  };
+  if (gradient.data && losses.mean) {
+    finish(losses, logits.dtype, total(logits.rows < 1 << 14 ? 1 : threads, plan.tiles, weigh));
   }
-  with_compute_type(dtype,
-                    [&](auto compute) { losses.finish<decltype(compute)>(sum.loss, sum.weight); });
-  return sum.valid;
+  return finish(losses, logits.dtype, total(threads, plan.tiles, [&](int64_t index) {
+                  const Tile tile = plan.tile(index);
+                  constexpr int kSpacing =
+                      kTileRows + 16;  // off a power of two, or fields share cache sets
+                  alignas(64) double fields[(kTail + 1) * kSpacing];
+                  const Table table{fields, kSpacing, tile.first};
+                  Parts parts(logits, plan.parts, tile.first, tile.count);
+                  for (int64_t part = 0; plan.parts > 1 && part < plan.parts; ++part) {
+                    kernels_.reduce(logits, labels, plan.tile(index, part), parts[part]);
+                  }
+                  complete(plan, logits, labels, tile, parts[0], table);
+                  const Totals totals = kernels_.phi(logits.dtype, objective, labels, tile, table,
+                                                     losses.per_row ? losses.data : nullptr);
+                  // Last part first, which is the likeliest to be in cache.
+                  for (int64_t part = plan.parts; gradient.data && totals.valid && part-- > 0;) {
+                    kernels_.expand(logits, labels, plan.tile(index, part), table, gradient);
+                  }
+                  return totals;
+                }));
+}
+
+bool Backend::decide(const Logits& logits, const PerRow& reject, Rule rule,
+                     const Decisions& out) const {
+  return with_compute_type(logits.dtype, [&](auto compute) {
+    using C = decltype(compute);
+    const std::unique_ptr<C[]> fields(new C[(kTail + logits.tail) * logits.rows]);
+    const Table table{fields.get(), logits.rows};
+    auto of_tile = [&](const Tile& tile) {
+      return decide_tile<C>(table, logits.tail, tile, reject, rule, out);
+    };
+    return reduce(logits, {nullptr, -1, 0}, table, of_tile).valid;
+  });
 }
 
 void Backend::expand(const Logits& logits, const Labels& labels, const Table& table,

@@ -12,6 +12,20 @@ namespace reject_ops::cpu {
 // The names of the instruction sets that this processor runs, best first.
 std::vector<std::string> instruction_sets();
 
+// Each has one entry a row.
+struct Decisions {
+  int64_t* label;
+  bool* rejected;
+  void* margin;
+};
+
+// What the reject entry is compared with. Mirrored in reject_ops/_native.py.
+enum class Rule {
+  kLogits,    // the best class logit
+  kAnchored,  // that, less the classes' logsumexp
+  kChow,      // the best probability, as a log of their ratio
+};
+
 class Backend {
  public:
   using Args = std::tuple<int, size_t>;  // threads, index into instruction_sets()
@@ -23,11 +37,20 @@ class Backend {
   bool forward(const Logits*, const Labels&, const Table&, Dtype, const Objective&,
                const Losses&) const;
   void expand(const Logits&, const Labels&, const Table&, const Gradient&) const;
+  // Forward and, if the gradient has data, expand, while each tile is in cache. It gives their
+  // bits, but leaves the table alone and needs no divisor.
+  bool one_read(const Logits&, const Labels&, const Table&, const Objective&, Losses,
+                Gradient) const;
+  // The reject entry is the tail's largest or, where there is no tail, `reject`. False when Chow's
+  // rule meets a row that cannot hold probabilities.
+  bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
 
  private:
   class Plan;
-  template <class Finish>
-  void reduce(const Plan&, const Logits&, const Labels&, const Table&, Finish) const;
+  void complete(const Plan&, const Logits&, const Labels&, const Tile&, const Table& parts,
+                const Table&) const;
+  template <class Then>
+  Totals reduce(const Logits&, const Labels&, const Table&, Then) const;
 
   int threads_;
   const Kernels& kernels_;

@@ -17,6 +17,7 @@ class Expander {
   using C = Compute<Stored>;
   using Math = Simd<C>;
   using V = typename Math::Value;
+  using Integers = decltype(V{} < V{});
   using Formula = Expansion<Math, moment>;
   using Io = Memory<Stored>;
   static constexpr int kLanes = Math::kLanes;
@@ -42,6 +43,10 @@ class Expander {
       Memory<C>::store(shift_ + i, field(kShift, i));
       Memory<C>::store(d_exp_sum_ + i, field(kExpSum, i) * scale);
       Memory<C>::store(d_extra_ + i, field(kExtra, i) * scale);
+      if (gradient.reject_logit && tile.begin == 0) {
+        Memory<C>::store(static_cast<C*>(gradient.reject_logit) + tile.first + i,
+                         if_counted(i, field(kTail, i) * scale), tile.count - i);
+      }
     }
   }
 
@@ -67,7 +72,7 @@ class Expander {
 
  private:
   REJECT_INLINE V field(int64_t index, int64_t i) const {
-    return Memory<C>::load(table_.field<C>(index) + tile_.first + i, tile_.count - i);
+    return Memory<C>::load(table_.at<C>(index, tile_.first + i), tile_.count - i);
   }
 
   REJECT_INLINE Formula formulas(int64_t i) const {
@@ -98,10 +103,11 @@ class Expander {
     const C tail_column = C(logits_.classes);
     typename Math::Bits row_of[kRunColumns];
     V column_of[kRunColumns];
-    for (int row = 0, at = 0; row < kLanes; ++row) {
-      for (int k = 0; k < columns; ++k, ++at) {
-        row_of[at / kLanes][at % kLanes] = row, column_of[at / kLanes][at % kLanes] = C(k);
-      }
+    for (int j = 0; j < columns; ++j) {
+      const V at = Math::iota() + C(j * kLanes);
+      const auto row = __builtin_convertvector((at + C(0.5)) / C(columns), Integers);
+      row_of[j] = typename Math::Bits(row);
+      column_of[j] = at - __builtin_convertvector(row, V) * C(columns);
     }
     alignas(kVectorBytes) C labels[kTileRows];  // -2 marks an ignored row
     for (int64_t i = 0; i < tile_.count; ++i) {
@@ -118,6 +124,7 @@ class Expander {
       const V at_label = rows.at_label(field(kLabel, i) * scale);
       const V at_tail = logits_.tail ? field(kTail, i) * scale : V{};
       for (int j = 0; j < columns && at < elements; ++j, at += kLanes) {
+        prefetch(out + at, kPrefetchBytes / 2);
         auto own = [from = row_of[j]](V v) { return Math::permute(v, from); };
         const Formula formula{own(rows.shift), own(rows.d_exp_sum), own(rows.d_extra)};
         V gradient = formula.at(Io::load(in + at, elements - at));
@@ -137,7 +144,9 @@ class Expander {
     const int64_t in_step = in.class_stride, out_step = out_layout_.class_stride;
     const Stored* from = in_ + tile_.begin * in_step;
     Stored* to = out_ + tile_.begin * out_step;
-    bool contiguous = in_step == 1 && out_step == 1;
+    const bool contiguous = in_step == 1 && out_step == 1;
+    // A store may run on into later rows that lie back to back, since they are written after it.
+    const bool runs_on = out_rows == logits_.classes + logits_.tail && width == logits_.classes;
 
     for (int64_t i = 0; i < tile_.count; ++i) {
       const Stored* row = from + i * in_rows;
@@ -149,6 +158,9 @@ class Expander {
         }
       } else if (contiguous && width >= kLanes) {
         contiguous_row(row, out, width, [&](V v) { return derivative(f, v); });
+      } else if (contiguous) {
+        Io::store(out, derivative(f, Io::peek(row, width, 1, in_end_)),
+                  runs_on ? (tile_.count - i) * out_rows : width);
       } else {
         strided_row(row, in_step, out, out_step, width, [&](V v) { return derivative(f, v); });
       }

@@ -39,6 +39,12 @@ void pick(const Logits& logits, const Labels& labels, const Tile& tile, const Ta
   });
 }
 
+Totals weigh(Dtype dtype, const Objective& objective, const Labels& labels, const Tile& tile) {
+  return with_compute_type(dtype, [&](auto compute) {
+    return Weights<decltype(compute)>(objective, labels, tile).totals;
+  });
+}
+
 Totals phi(Dtype dtype, const Objective& objective, const Labels& labels, const Tile& tile,
            const Table& table, void* losses) {
   return with_compute_type(dtype, [&](auto compute) {
@@ -57,6 +63,6 @@ void expand(const Logits& logits, const Labels& labels, const Tile& tile, const 
 
 }  // namespace
 
-const Kernels REJECT_OPS_ISA = {reduce, merge, pick, phi, expand};
+const Kernels REJECT_OPS_ISA = {reduce, merge, pick, weigh, phi, expand};
 
 }  // namespace reject_ops::cpu

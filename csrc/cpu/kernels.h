@@ -36,6 +36,8 @@ struct Kernels {
   void (*merge)(const Logits&, const Tile&, const Table& parts, int64_t width, const Table&);
   // Completes the table: the label's logit, the tail, and zeros for ignored rows.
   void (*pick)(const Logits&, const Labels&, const Tile&, const Table&);
+  // The totals that phi will give, but for the loss and the costs' range.
+  Totals (*weigh)(Dtype, const Objective&, const Labels&, const Tile&);
   Totals (*phi)(Dtype, const Objective&, const Labels&, const Tile&, const Table&, void* losses);
   void (*expand)(const Logits&, const Labels&, const Tile&, const Table&, const Gradient&);
 };

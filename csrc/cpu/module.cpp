@@ -14,10 +14,21 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 #endif
 }
 
+using namespace reject_ops::bindings;
+using reject_ops::cpu::Backend;
+
+bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowArgs& reject,
+            int rule, Address label, Address rejected, Address margin) {
+  return Backend(backend).decide(logits(input), per_row(reject), reject_ops::cpu::Rule(rule),
+                                 {static_cast<int64_t*>(pointer(label)),
+                                  static_cast<bool*>(pointer(rejected)), pointer(margin)});
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
-  reject_ops::bindings::define<reject_ops::cpu::Backend>(module);
+  define<Backend>(module);
+  module.def("decide", &decide, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);
 #ifdef _OPENMP

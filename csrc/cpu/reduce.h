@@ -46,9 +46,9 @@ class Reducer {
   }
 
   static REJECT_INLINE void save(const Stats& stats, const Table& table, int64_t row, int64_t n) {
-    Memory<C>::store(table.field<C>(kShift) + row, stats.shift, n);
-    Memory<C>::store(table.field<C>(kExpSum) + row, stats.exp_sum, n);
-    Memory<C>::store(table.field<C>(kExtra) + row, stats.extra, n);
+    Memory<C>::store(table.at<C>(kShift, row), stats.shift, n);
+    Memory<C>::store(table.at<C>(kExpSum, row), stats.exp_sum, n);
+    Memory<C>::store(table.at<C>(kExtra, row), stats.extra, n);
   }
 
  private:
@@ -74,7 +74,7 @@ class Reducer {
 
   // Takes a staged block into `stats`. `fetch(i)` overlaps the next block's trip from memory with
   // this one's arithmetic.
-  template <bool fresh, bool has_label, class Fetch>
+  template <bool fresh, bool has_label, bool padded, class Fetch>
   static REJECT_INLINE void absorb(Stats& stats, const V* block, int count, V top,
                                    const Place& place, Fetch fetch) {
     Stats sums = stats.batch();
@@ -94,7 +94,7 @@ class Reducer {
         } else {
           batch.add(logit, false);
         }
-        if constexpr (moment == Moment::kSum || moment == Moment::kSquares) {
+        if constexpr (padded && (moment == Moment::kSum || moment == Moment::kSquares)) {
           if (i + 1 < count) continue;  // padding is -inf, which only exponentials pass over
           batch.extra = index < place.length ? batch.extra : before.extra;
           batch.count = index < place.length ? batch.count : before.count;
@@ -137,9 +137,9 @@ class Reducer {
       if (moment != Moment::kArgmax && moment != Moment::kNone) {
         stats.extra = Math::fold_sum(stats.extra);
       }
-      table_.field<C>(kShift)[row] = stats.shift[0];
-      table_.field<C>(kExpSum)[row] = stats.exp_sum[0];
-      table_.field<C>(kExtra)[row] = stats.extra[0];
+      *table_.at<C>(kShift, row) = stats.shift[0];
+      *table_.at<C>(kExpSum, row) = stats.exp_sum[0];
+      *table_.at<C>(kExtra, row) = stats.extra[0];
     }
   }
 
@@ -209,9 +209,9 @@ class Reducer {
                 kLanes};
     auto fetch = [from](int i) { prefetch(from + i * kLanes, kPrefetchBytes); };
     if (label >= 0 && label < classes) {
-      absorb<fresh, true>(stats, block, count, top, place, fetch);
+      absorb<fresh, true, true>(stats, block, count, top, place, fetch);
     } else {
-      absorb<fresh, false>(stats, block, count, top, place, fetch);
+      absorb<fresh, false, true>(stats, block, count, top, place, fetch);
     }
   }
 
@@ -233,7 +233,7 @@ class Reducer {
           prefetch(from, (kBlockAcross + j) * step);
         };
         top = transform(block, count, top);
-        absorb<false, true>(stats[i / kLanes], block, count, top, place, fetch);
+        absorb<false, true, false>(stats[i / kLanes], block, count, top, place, fetch);
       }
     }
     for (int64_t i = 0; i < tile_.count; i += kLanes) {
@@ -256,11 +256,11 @@ class Reducer {
         label_logit = index == place.label ? block[k] : label_logit;
       }
       Stats stats = Stats::empty();
-      absorb<true, true>(stats, block, count, top, place, [](int) {});
+      absorb<true, true, false>(stats, block, count, top, place, [](int) {});
       save(stats, table_, row, rows);
-      Memory<C>::store(table_.field<C>(kLabel) + row, label_logit, rows);
+      Memory<C>::store(table_.at<C>(kLabel, row), label_logit, rows);
       for (int k = count; k < columns; ++k) {
-        Memory<C>::store(table_.field<C>(kTail + k - count) + row, block[k], rows);
+        Memory<C>::store(table_.at<C>(kTail + k - count, row), block[k], rows);
       }
     }
   }
@@ -275,7 +275,10 @@ class Reducer {
     }
     V square[kLanes];
 #pragma GCC unroll 16
-    for (int j = 0; j < kLanes; ++j) square[j] = In::load(from + j * row_stride_);
+    for (int j = 0; j < kLanes; ++j) {
+      prefetch(from + j * row_stride_, 4 * kLanes * row_stride_ * int64_t(sizeof(Stored)));
+      square[j] = In::load(from + j * row_stride_);
+    }
     Math::transpose(square);
 #pragma GCC unroll 16
     for (int j = 0; j < kLanes; ++j) out[j] = square[j];
@@ -294,9 +297,7 @@ template <class C, Moment moment>
 Statistics<Simd<C>, moment> merge_parts(const Table& parts, int64_t width, int64_t classes,
                                         int64_t row, int64_t rows, int64_t begin, int64_t end) {
   if (end - begin == 1) {
-    auto field = [&](int f) {
-      return Memory<C>::load(parts.field<C>(begin * kLabel + f) + row, rows);
-    };
+    auto field = [&](int f) { return Memory<C>::load(parts.at<C>(begin * kLabel + f, row), rows); };
     return {field(kShift), field(kExpSum), field(kExtra),
             Simd<C>::splat(C(smaller(width, classes - begin * width)))};
   }
@@ -321,7 +322,7 @@ void pick_columns(const Logits& logits, const Labels labels, const Tile tile, co
     for (int64_t i = 0; i < tile.count; i += kLanes) {
       V v = Memory<Stored>::load(picked + i, tile.count - i);
       if (logits.transform.active()) v = Squash<Simd<C>>(logits.transform)(v).logit;
-      Memory<C>::store(table.field<C>(field) + tile.first + i, v, tile.count - i);
+      Memory<C>::store(table.at<C>(field, tile.first + i), v, tile.count - i);
     }
   };
   for (int64_t i = 0; i < tile.count; ++i) {
@@ -341,9 +342,9 @@ void clear_ignored(const Logits& logits, const Labels labels, const Tile tile, c
   int64_t ignored = 0;
   for (int64_t i = 0; i < tile.count; ++i) ignored += labels.ignored(tile.first + i);
   for (int64_t field = 0; ignored && field < kTail + logits.tail; ++field) {
-    C* values = table.field<C>(field);
-    for (int64_t row = tile.first; row < tile.first + tile.count; ++row) {
-      values[row] = labels.target[row] == labels.ignore_index ? 0 : values[row];
+    C* values = table.at<C>(field, tile.first);
+    for (int64_t i = 0; i < tile.count; ++i) {
+      values[i] = labels.target[tile.first + i] == labels.ignore_index ? 0 : values[i];
     }
   }
 }

@@ -3,51 +3,83 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/expand.cuh"
-#include "cuda/loss.cuh"
-#include "cuda/reduce.cuh"
+#include "cuda/one_read.cuh"
 
 namespace reject_ops::cuda {
 namespace {
 
 constexpr int64_t kBlocksToFill = 1024;  // about eight for each multiprocessor of a large GPU
 constexpr int64_t kMostParts = 65535;    // the limit on gridDim.y
+constexpr int64_t kThreadBytes = 128;
 
-int group_for(int64_t threads) {
-  int group = 1;
-  while (group * 2 <= threads && group < kThreads) group *= 2;
-  return group;
+// Of the largest group that has at most so many threads.
+int group_bits(int64_t threads) {
+  int bits = 0;
+  while (2 << bits <= smaller(threads, kThreads)) ++bits;
+  return bits;
 }
 
-unsigned blocks_for(int64_t rows, int group) {
-  int64_t blocks = ceil_div(rows, kThreads / group);
+unsigned blocks_for(int64_t rows, int group_bits) {
+  int64_t blocks = ceil_div(rows, kThreads >> group_bits);
   if (blocks > INT32_MAX) throw std::length_error("reject_ops: too many rows for one launch");
   return unsigned(blocks);
 }
 
 struct Plan {
   Shape shape;
+  bool packed;  // rows are contiguous, and wide enough for 16-byte accesses by at least 8 threads
   unsigned blocks, parts;
 };
 
-Plan plan_for(const Logits& logits, bool contiguous, int64_t element_bytes) {
-  const int64_t classes = logits.classes, pack = kPackBytes / element_bytes;
+int64_t element_bytes(const Logits& logits) {
+  return with_dtype(logits.dtype, [](auto stored) { return int64_t{sizeof stored}; });
+}
+
+Plan plan_for(const Logits& logits, const Layout& gradient) {
+  const bool contiguous = logits.layout.class_stride == 1 && gradient.class_stride == 1;
+  const int64_t classes = logits.classes, pack = kPackBytes / element_bytes(logits);
   const bool packed = contiguous && classes >= 8 * pack;
   const int64_t batch = packed ? kPacksInFlight * pack : kScalarsInFlight;
 
   // In (N, C, H, W) neighbouring threads take neighbouring rows. Otherwise a row gets as many
   // threads as have a full batch of loads each, and enough that together they read whole sectors.
   const bool across = !contiguous && logits.layout.stride[0] == 1 && logits.layout.size[0] >= 8;
-  const int group = across ? 1 : group_for(larger(classes / batch, smaller(classes / 2, 8)));
-  const unsigned blocks = blocks_for(logits.rows, group);
+  const int bits = across ? 0 : group_bits(larger(classes / batch / 2, smaller(classes / 2, 8)));
+  const unsigned blocks = blocks_for(logits.rows, bits);
 
   // Rows are split when there are too few to fill the chip, and so that no thread adds up more
   // than 128 batches.
-  const int64_t round = batch * group;
+  const int64_t round = batch << bits;
   int64_t rounds = ceil_div(classes, round * ceil_div(kBlocksToFill, blocks));
   rounds = larger(std::clamp<int64_t>(rounds, 4, 128), ceil_div(classes, round * kMostParts));
   const int64_t width = rounds * round;
-  return {{group, int(width), packed}, blocks, unsigned(larger(1, ceil_div(classes, width)))};
+  return {{bits, int(width)}, packed, blocks, unsigned(larger(1, ceil_div(classes, width)))};
+}
+
+Plan one_read_plan(const Logits& logits, const Layout& gradient) {
+  Plan plan = plan_for(logits, gradient);
+  const int64_t part_bytes = kThreadBytes << plan.shape.group_bits;
+  const int64_t parts = std::clamp<int64_t>(logits.classes * element_bytes(logits) / part_bytes, 1,
+                                            plan.packed ? largest_cluster(sum_blocks<float>) : 1);
+  plan.shape.width = int(ceil_div(logits.classes, parts * 64) * 64);
+  plan.parts = unsigned(ceil_div(logits.classes, plan.shape.width));
+  return plan;
+}
+
+// Calls body(a stored logit, moment, packed), the last two as types. A backward pass has no argmax.
+template <bool differentiable, class Body>
+void with_kernel(const Logits& logits, const Plan& plan, Body body) {
+  with_dtype(logits.dtype, [&](auto stored) {
+    auto with_packing = [&](auto moment) {
+      plan.packed ? body(stored, moment, std::true_type{})
+                  : body(stored, moment, std::false_type{});
+    };
+    if constexpr (differentiable) {
+      with_differentiable_moment(logits.moment, with_packing);
+    } else {
+      with_moment(logits.moment, with_packing);
+    }
+  });
 }
 
 }  // namespace
@@ -58,38 +90,67 @@ Backend::Backend(const Args& args) : stream_(std::get<1>(args)), allocate_(std::
   use_device(std::get<0>(args));
 }
 
+template <class T>
+T* Backend::allocate(int64_t count) const {
+  return reinterpret_cast<T*>(allocate_(count * sizeof(T)));
+}
+
+template <class C, class LossOf>
+void Backend::sum(const Objective& objective, const Labels& labels, int64_t rows, LossOf loss_of,
+                  const Losses& losses) const {
+  const int blocks = int(std::clamp<int64_t>(rows / (2 * kThreads), 1, kBlocksToFill));
+  Sums* of_block = blocks > 1 ? allocate<Sums>(blocks) : nullptr;
+  launch(sum_losses<C, LossOf>, blocks, 1, kThreads, false, stream_, Phis<C>{objective, labels},
+         rows, loss_of, losses, of_block);
+  if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, false, stream_, of_block, blocks, losses);
+}
+
 void Backend::reduce(const Logits& logits, const Labels& labels, const Table& table) const {
   if (logits.rows == 0) return;
-  with_dtype(logits.dtype, [&](auto stored) {
-    using Stored = decltype(stored);
-    using C = Compute<Stored>;
-    const Plan plan = plan_for(logits, logits.layout.class_stride == 1, sizeof(Stored));
+  const Plan plan = plan_for(logits, logits.layout);
+  with_kernel<false>(logits, plan, [&](auto stored, auto tag, auto packed) {
+    using C = Compute<decltype(stored)>;
+    constexpr Moment moment = decltype(tag)::value;
     Table parts = table;
-    if (plan.parts > 1) {
-      parts.data =
-          reinterpret_cast<void*>(allocate_(logits.rows * plan.parts * kLabel * sizeof(C)));
-    }
-    with_moment(logits.moment, [&](auto tag) {
-      constexpr Moment moment = decltype(tag)::value;
-      launch(reduce_rows<Stored, moment>, plan.blocks, plan.parts, kThreads, stream_, logits,
-             labels, plan.shape, parts, table);
-      if (plan.parts == 1) return;
-      const int group = group_for(plan.parts / 2);
-      launch(merge_parts<C, moment>, blocks_for(logits.rows, group), 1, kThreads, stream_, labels,
-             logits.classes, plan.shape.width, group, parts, table);
-    });
+    if (plan.parts > 1) parts.data = allocate<C>(logits.rows * plan.parts * kLabel);
+    launch(reduce_rows<decltype(stored), moment, decltype(packed)::value>, plan.blocks, plan.parts,
+           kThreads, false, stream_, logits, labels, plan.shape, parts, table);
+    if (plan.parts == 1) return;
+    const Shape merging{group_bits(plan.parts / 2), plan.shape.width};
+    launch(merge_parts<C, moment>, blocks_for(logits.rows, merging.group_bits), 1, kThreads, false,
+           stream_, labels, logits.classes, merging, parts, table);
   });
 }
 
 bool Backend::forward(const Logits* logits, const Labels& labels, const Table& table, Dtype dtype,
                       const Objective& objective, const Losses& losses) const {
   if (logits) reduce(*logits, labels, table);
-  const int blocks = int(std::clamp<int64_t>(ceil_div(table.rows, kThreads), 1, kBlocksToFill));
-  Sums* of_block = blocks > 1 ? reinterpret_cast<Sums*>(allocate_(blocks * sizeof(Sums))) : nullptr;
   with_compute_type(dtype, [&](auto compute) {
     using C = decltype(compute);
-    launch(apply_phi<C>, blocks, 1, kThreads, stream_, objective, labels, table, losses, of_block);
-    if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, stream_, of_block, blocks, losses);
+    sum<C>(objective, labels, table.rows, ApplyPhi<C>{table}, losses);
+  });
+  return true;
+}
+
+bool Backend::suits_one_read(const Logits& logits) const {
+  if (logits.rows == 0) return false;
+  const Plan plan = one_read_plan(logits, logits.layout);
+  return plan.shape.width * element_bytes(logits) <= 8 * kThreadBytes << plan.shape.group_bits;
+}
+
+bool Backend::one_read(const Logits& logits, const Labels& labels, const Table& table,
+                       const Objective& objective, const Losses& losses,
+                       const Gradient& gradient) const {
+  const Plan plan = one_read_plan(logits, gradient.data ? gradient.layout : logits.layout);
+  with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
+    using C = Compute<decltype(stored)>;
+    C* of_row = allocate<C>(logits.rows * (plan.parts > 1 ? 1 + plan.parts * kLabel : 1));
+    sum<C>(objective, labels, logits.rows, Prepare<C>{static_cast<C*>(gradient.made_for)}, losses);
+    launch(one_read_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
+           plan.blocks, plan.parts, kThreads, plan.parts > 1, stream_, logits,
+           Phis<C>{objective, labels}, plan.shape, Table{of_row + logits.rows, logits.rows}, table,
+           of_row, gradient);
+    sum<C>(objective, labels, logits.rows, Collect<C>{of_row}, losses);
   });
   return true;
 }
@@ -97,14 +158,12 @@ bool Backend::forward(const Logits* logits, const Labels& labels, const Table& t
 void Backend::expand(const Logits& logits, const Labels& labels, const Table& table,
                      const Gradient& gradient) const {
   if (logits.rows == 0) return;
-  with_dtype(logits.dtype, [&](auto stored) {
-    using Stored = decltype(stored);
-    const bool contiguous = logits.layout.class_stride == 1 && gradient.layout.class_stride == 1;
-    const Plan plan = plan_for(logits, contiguous, sizeof(Stored));
-    with_differentiable_moment(logits.moment, [&](auto tag) {
-      launch(expand_rows<Stored, decltype(tag)::value>, plan.blocks, plan.parts, kThreads, stream_,
-             logits, labels, plan.shape, table, gradient);
-    });
+  Plan plan = plan_for(logits, gradient.layout);
+  if (gradient.made_for) plan.blocks = unsigned(smaller(plan.blocks, 4 * kBlocksToFill));
+  with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
+    launch(expand_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
+           plan.blocks, plan.parts, kThreads, false, stream_, logits, labels, plan.shape, table,
+           gradient);
   });
 }
 

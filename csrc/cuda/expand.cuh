@@ -1,7 +1,7 @@
 // Expand: one read of the logits and one write of their gradient.
 #pragma once
 
-#include "cuda/threads.cuh"
+#include "cuda/reduce.cuh"
 
 namespace reject_ops::cuda {
 
@@ -9,112 +9,139 @@ namespace reject_ops::cuda {
 template <class Stored>
 struct Writer {
   using Packed = Pack<Stored>;
+  using C = Compute<Stored>;
 
   const Stored* from;
   Stored* to;
-  int64_t in_stride, out_stride;
-  int lane, group;
+  int label;
+  C at_label;
+  const Seat& seat;
 
   template <class Derivative>
-  __device__ __forceinline__ void scalars(int begin, int end, Derivative derivative) const {
-    for (int first = begin + lane; first < end; first += kScalarsInFlight * group) {
+  __device__ __forceinline__ void scalars(int64_t in_stride, int64_t out_stride,
+                                          Derivative derivative) const {
+    for (int first = seat.lane; first < seat.width; first += kScalarsInFlight * seat.group) {
       Stored loaded[kScalarsInFlight] = {};
-#pragma unroll
-      for (int r = 0; r < kScalarsInFlight; ++r) {
-        if (int k = first + r * group; k < end) loaded[r] = from[k * in_stride];
-      }
-#pragma unroll
-      for (int r = 0; r < kScalarsInFlight; ++r) {
-        if (int k = first + r * group; k < end)
-          narrow(derivative(loaded[r], k), to[k * out_stride]);
-      }
+      each<kScalarsInFlight, 1>(first, seat.group, seat.width,
+                                [&](int r, int, int k) { loaded[r] = from[k * in_stride]; });
+      each<kScalarsInFlight, 1>(first, seat.group, seat.width, [&](int r, int, int k) {
+        const C ordinary = derivative(loaded[r]);
+        narrow(k == label ? at_label : ordinary, to[k * out_stride]);
+      });
     }
   }
 
   // Packs are aligned in the gradient. A slice of the logits may be offset differently.
-  template <class Derivative>
-  __device__ __forceinline__ void packs(int begin, int end, Derivative derivative) const {
-    const bool aligned = reinterpret_cast<uintptr_t>(from + begin) % kPackBytes == 0;
-    const int step = group * Packed::kSize;
-    for (int first = begin + lane * Packed::kSize; first < end; first += kPacksInFlight * step) {
-      Packed loaded[kPacksInFlight] = {};
-#pragma unroll
-      for (int r = 0; r < kPacksInFlight; ++r) {
-        if (int k = first + r * step; k < end && aligned) loaded[r] = Packed::load(from + k);
+  template <int runs, class Derivative>
+  __device__ __forceinline__ void packs(Derivative derivative) const {
+    const Peel<Stored> peel(to, seat);
+    const bool aligned = reinterpret_cast<uintptr_t>(from + peel.head) % kPackBytes == 0;
+    const int step = seat.group * Packed::kSize, last = peel.rest + seat.lane;
+    const Stored edges[2] = {seat.lane < peel.head ? from[seat.lane] : Stored{},
+                             last < seat.width ? from[last] : Stored{}};
+    for (int first = peel.head + seat.lane * Packed::kSize; first < peel.rest;
+         first += runs * step) {
+      Packed loaded[runs] = {};
+      if (aligned) {
+        each<runs, 1>(first, step, peel.rest,
+                      [&](int r, int, int k) { loaded[r] = Packed::load(from + k); });
+      } else {
+        each<runs, 1>(first, step, peel.rest,
+                      [&](int r, int, int k) { loaded[r] = Packed::gather(from + k); });
       }
-#pragma unroll
-      for (int r = 0; r < kPacksInFlight; ++r) {
-        const int k = first + r * step;
-        if (k >= end) continue;
-        if (!aligned) {
-#pragma unroll
-          for (int j = 0; j < Packed::kSize; ++j) loaded[r].at[j] = from[k + j];
-        }
-        Packed result;
-#pragma unroll
-        for (int j = 0; j < Packed::kSize; ++j)
-          narrow(derivative(loaded[r].at[j], k + j), result.at[j]);
-        result.store(to + k);
-      }
+      each<runs, 1>(first, step, peel.rest, [&](int r, int, int k) {
+        loaded[r].map(derivative).store(to + k);
+        if (unsigned(label - k) < Packed::kSize) narrow(at_label, to[label]);
+      });
     }
-  }
-
-  template <class Derivative>
-  __device__ __forceinline__ void all(int width, bool packed, Derivative derivative) const {
-    const Peel<Stored> peel(to, width, packed);
-    scalars(0, peel.head, derivative);
-    packs(peel.head, peel.rest, derivative);
-    scalars(peel.rest, width, derivative);
+    auto edge = [&](Stored stored, int k) {
+      narrow(k == label ? at_label : derivative(stored), to[k]);
+    };
+    if (seat.lane < peel.head) edge(edges[0], seat.lane);
+    if (last < seat.width) edge(edges[1], last);
   }
 };
 
-template <class Stored, Moment moment>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+// Writes the group's part of the row's gradient: `scale` times that of `field(index)`, the row's
+// entries in the table of derivatives.
+template <Moment moment, bool packed, class Stored, class Field>
+__device__ __forceinline__ void write_gradient(const Row<Stored>& row, const Seat& seat,
+                                               const Gradient& gradient, Compute<Stored> scale,
+                                               Field field) {
+  using C = Compute<Stored>;
+  const Logits& logits = row.logits;
+  const int64_t stride = gradient.layout.class_stride;
+  Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(seat.row);
+  auto slope = [&](int64_t column) {
+    return row.transform.active() ? row.squashed(row.stored(column)).slope : C(1);
+  };
+  for (int64_t j = seat.lane; blockIdx.y == 0 && j < logits.tail; j += seat.group) {
+    const int64_t k = logits.classes + j;
+    narrow(row.data ? field(kTail + j) * scale * slope(k) : C(0), out[k * stride]);
+  }
+  if (gradient.reject_logit && blockIdx.y == 0 && seat.lane == 0) {
+    static_cast<C*>(gradient.reject_logit)[seat.row] = row.data ? field(kTail) * scale : 0;
+  }
+  out += seat.begin * stride;
+
+  if (!row.data) {
+    if (!packed) {
+      for (int k = seat.lane; k < seat.width; k += seat.group) out[k * stride] = Stored{};
+      return;
+    }
+    const Peel<Stored> peel(out, seat);
+    constexpr int kSize = Pack<Stored>::kSize;
+    if (seat.lane < peel.head) out[seat.lane] = Stored{};
+    for (int k = peel.head + seat.lane * kSize; k < peel.rest; k += seat.group * kSize) {
+      Pack<Stored>{}.store(out + k);
+    }
+    if (peel.rest + seat.lane < seat.width) out[peel.rest + seat.lane] = Stored{};
+    return;
+  }
+
+  const Expansion<Math<C>, moment> formula{field(kShift), field(kExpSum) * scale,
+                                           field(kExtra) * scale};
+  const Writer<Stored> write{row.at(seat.begin), out, seat.local(row.label),
+                             formula.at_label(field(kLabel) * scale) * slope(row.label), seat};
+  const int64_t in_stride = logits.layout.class_stride;
+  if (row.transform.active()) {
+    const Squash<Math<C>> squash(row.transform);
+    auto derivative = [&](Stored stored) {
+      const auto squashed = squash(widen(stored));
+      return formula.at(squashed.logit) * squashed.slope;
+    };
+    packed ? write.template packs<2>(derivative) : write.scalars(in_stride, stride, derivative);
+  } else {
+    auto derivative = [&](Stored stored) { return formula.at(widen(stored)); };
+    packed ? write.template packs<kPacksInFlight>(derivative)
+           : write.scalars(in_stride, stride, derivative);
+  }
+}
+
+// The upstream gradient that one_read.cuh assumes: the last one, if it came twice running, and
+// otherwise NaN, for none. These steer only how much work is done, never a result.
+__device__ double last_upstream = 1, expected_upstream = 1;
+
+// Few blocks are launched when `gradient` may be made already, so each takes several turns.
+template <class Stored, Moment moment, bool packed>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
     expand_rows(const Logits logits, const Labels labels, const Shape shape, const Table table,
                 const Gradient gradient) {
   using C = Compute<Stored>;
-  const Seat seat(shape.group);
-  if (seat.row >= logits.rows) return;
-  const int64_t begin = int64_t{blockIdx.y} * shape.width;
-  const int64_t in_stride = logits.layout.class_stride, out_stride = gradient.layout.class_stride;
-  const Stored* in = static_cast<const Stored*>(logits.data) + logits.layout.offset(seat.row);
-  Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(seat.row);
-  const Writer<Stored> write{in + begin * in_stride,
-                             out + begin * out_stride,
-                             in_stride,
-                             out_stride,
-                             seat.lane,
-                             shape.group};
-  const int width = int(smaller(shape.width, logits.classes - begin));
-  const bool counted = !labels.ignored(seat.row);
-
-  const C scale = gradient.upstream.at<C>(seat.row) / gradient.divisor.at<C>(0);
-  auto field = [&](int64_t index) { return table.field<C>(index)[seat.row]; };
-  const Expansion<Math<C>, moment> formula{field(kShift), field(kExpSum) * scale,
-                                           field(kExtra) * scale};
-  const C at_label = formula.at_label(field(kLabel) * scale);
-  const int64_t column = labels.column(seat.row, logits.classes) - begin;
-  const int label = column >= 0 && column < width ? int(column) : -1;
-  const Squash<Math<C>> squash(logits.transform);
-
-  if (!counted) {
-    write.all(width, shape.packed, [](Stored, int) { return C(0); });
-  } else if (logits.transform.active()) {
-    write.all(width, shape.packed, [&](Stored stored, int k) {
-      const auto squashed = squash(widen(stored));
-      return (k == label ? at_label : formula.at(squashed.logit)) * squashed.slope;
-    });
-  } else {
-    write.all(width, shape.packed, [&](Stored stored, int k) {
-      const C ordinary = formula.at(widen(stored));
-      return k == label ? at_label : ordinary;
-    });
+  if (gradient.made_for) {
+    const C upstream = gradient.upstream.at<C>(0);
+    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
+      expected_upstream = upstream == last_upstream ? upstream : NAN;
+      last_upstream = upstream;
+    }
+    if (upstream == *static_cast<const C*>(gradient.made_for)) return;
   }
-
-  for (int64_t j = seat.lane; blockIdx.y == 0 && j < logits.tail; j += shape.group) {
-    const int64_t k = logits.classes + j;
-    const C slope = squash(widen(in[k * in_stride])).slope;
-    narrow(counted ? field(kTail + j) * scale * slope : C(0), out[k * out_stride]);
+  for (int64_t block = blockIdx.x;; block += gridDim.x) {
+    const Seat seat(shape, logits.classes, block);
+    if (seat.row >= logits.rows) return;
+    const C scale = gradient.upstream.at<C>(seat.row) / gradient.divisor.at<C>(0);
+    write_gradient<moment, packed>(Row<Stored>(logits, labels, seat.row), seat, gradient, scale,
+                                   [&](int64_t index) { return *table.at<C>(index, seat.row); });
   }
 }
 

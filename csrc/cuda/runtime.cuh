@@ -2,6 +2,7 @@
 // with which the other files in this folder run on the host, unchanged.
 #pragma once
 
+#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -23,6 +24,22 @@ __device__ inline void narrow(float x, BFloat16& out) {
   out.bits = __bfloat16_as_ushort(__float2bfloat16_rn(x));
 }
 
+__device__ inline uint32_t narrow_pair(float low, float high, Float16) {
+  const __half2_raw pair = __floats2half2_rn(low, high);
+  return pair.x | uint32_t{pair.y} << 16;
+}
+__device__ inline uint32_t narrow_pair(float low, float high, BFloat16) {
+  const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+  return pair.x | uint32_t{pair.y} << 16;
+}
+
+// Waits for the blocks of this cluster, and sees what they have written.
+__device__ inline void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  cooperative_groups::this_cluster().sync();
+#endif
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(std::string("reject_ops: CUDA error: ") + cudaGetErrorString(status));
@@ -31,11 +48,27 @@ inline void check(cudaError_t status) {
 // Python's device guard restores the previous device.
 inline void use_device(int device) { check(cudaSetDevice(device)); }
 
+// Blocks in a cluster. Before compute capability 9.0 there are none.
+template <class Kernel>
+int largest_cluster(Kernel kernel) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion >= 90 ? 8 : 1;  // the code's own target, which may predate the GPU
+}
+
+// With `clustered`, the blocks that share a blockIdx.x are one cluster.
 template <class Kernel, class... Args>
-void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, uintptr_t stream,
-            Args... args) {
-  kernel<<<dim3(blocks_x, blocks_y), threads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(args...);
-  check(cudaGetLastError());
+void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
+            uintptr_t stream, Args... args) {
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {1, blocks_y, 1};
+  const cudaLaunchConfig_t config{dim3(blocks_x, blocks_y),
+                                  dim3(threads),
+                                  0,
+                                  reinterpret_cast<cudaStream_t>(stream),
+                                  &cluster,
+                                  clustered};
+  check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
 // Why `kernel` cannot run on a device, as with an old driver or GPU; empty when it can.

@@ -18,7 +18,9 @@ import pybind11
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 CSRC, BUILD = ROOT / "csrc", ROOT / "build" / "native"
-KERNEL_TESTS = [f"tests/test_{name}.py" for name in ("shapes", "values", "linear", "bad_input")]
+KERNEL_TESTS = [
+    f"tests/test_{name}.py" for name in ("shapes", "values", "linear", "bad_input", "one_read")
+]
 STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 
 # Faults planted in a copy of the CUDA source, and what must then be reported.

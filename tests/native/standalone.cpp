@@ -69,9 +69,10 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
   const Table table{fields.data(), rows};
   C loss, divisor;
   const cpu::Backend backend({1, 0});
-  backend.forward(&logits, labels, table, dtype,
-                  {phi, width - 1, 0, {nullptr, 0, kCost}, {nullptr, 0, kQ}, nullptr, nullptr},
-                  {&loss, false, false, &divisor});
+  backend.forward(
+      &logits, labels, table, dtype,
+      {phi, width - 1, 0, {nullptr, 0, kCost}, {nullptr, 0, kQ}, nullptr, nullptr, false},
+      {&loss, false, false, &divisor});
   backend.expand(logits, labels, table,
                  {gradient.data(), layout, {nullptr, 0, 1024}, {nullptr, 0, 1}});
 

@@ -29,7 +29,9 @@ extern Index threadIdx, blockIdx, gridDim;
 
 void __syncthreads();
 void sync_warp();
-void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads, std::function<void()> kernel);
+void sync_cluster();
+void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
+              std::function<void()> kernel);
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lanes) {
@@ -59,12 +61,24 @@ inline void narrow(float x, BFloat16& out) {
   out.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+template <class Half>
+uint32_t narrow_pair(float low, float high, Half half) {
+  Half other;
+  narrow(low, half), narrow(high, other);
+  return half.bits | uint32_t{other.bits} << 16;
+}
+
 inline void use_device(int) {}
 
+template <class Kernel>
+int largest_cluster(Kernel) {
+  return 8;
+}
+
 template <class Kernel, class... Args>
-void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, uintptr_t,
-            Args... args) {
-  run_grid(blocks_x, blocks_y, threads, [&] { kernel(args...); });
+void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
+            uintptr_t, Args... args) {
+  run_grid(blocks_x, blocks_y, threads, clustered, [&] { kernel(args...); });
 }
 
 template <class Kernel>
