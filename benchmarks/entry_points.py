@@ -102,13 +102,16 @@ def decisions(u: Tensor, y: Tensor) -> dict[str, tuple[Step, Step]]:
         return label, best <= 0.8, (0.8 / best).log()
 
     def plain_aurc() -> Tensor:
-        errors = (decision.label != y)[decision.margin.argsort()].cumsum(0)
-        return (errors / torch.arange(1, len(y) + 1)).mean()
+        errors = (decision.label != y).flatten()[decision.margin.flatten().argsort()].cumsum(0)
+        return (errors / torch.arange(1, y.numel() + 1, device=y.device)).mean()
 
     return {
         "predict": (lambda: ro.predict(u), plain_predict),
         "chow": (lambda: ro.chow(probs, 0.2), plain_chow),
-        "predict_proba": (lambda: ro.predict_proba(u), lambda: u[:, :-1].softmax(1)),
+        "predict_proba": (
+            lambda: ro.predict_proba(u),
+            lambda: u[:, :-1].softmax(1, dtype=probs.dtype),
+        ),
         "zero_one_c_risk": (
             lambda: ro.zero_one_c_risk(decision, y, 0.2),
             lambda: torch.where(decision.rejected, 0.2, (decision.label != y).float()).mean(),

@@ -46,7 +46,7 @@ def medians(
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(rounds):
         for name, step in steps.items():
-            if not turn:
+            if not turn or once(step) < seconds / 50:  # time to learn the upstream gradient again
                 once(step)
             if once(step) > seconds and turn >= 3:  # settles the allocator; a slow step ends early
                 continue

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from harness import Report, Step, medians, peak_mib, training_step
 from peers import PHIS, gpu_cross_entropies, loss_peers
 
-from reject_ops import _native, reject_loss
+from reject_ops import _outputs, reject_loss
 
 SHAPES = {
     "cpu": ["1024x32001", "512x128257", "4096x1001", "65536x11", "8x1000001", "256x11"],
@@ -24,7 +25,18 @@ def floor(logits: torch.Tensor) -> Step:
     words = logits.detach().flatten()[: logits.numel() // 2 * 2].view(torch.float32)
     if logits.is_cuda:
         return lambda: (words.sum(), words.clone())
-    return lambda: (words.sum(), _native.on_huge_pages(torch.empty_like(words)).copy_(words))
+    return lambda: (words.sum(), _outputs.on_huge_pages(torch.empty_like(words)).copy_(words))
+
+
+def with_changing_upstream(loss: Callable[[], torch.Tensor], leaf: torch.Tensor) -> Step:
+    """No upstream gradient comes twice running, so forward never makes the gradient."""
+    upstreams = itertools.cycle(torch.tensor([0.5, 0.25], device=leaf.device).unbind())
+
+    def step() -> None:
+        leaf.grad = None
+        loss().backward(next(upstreams))
+
+    return step
 
 
 def measure(shape: str, dtype: str, phi: str, device: str) -> dict[str, Any]:
@@ -43,6 +55,7 @@ def measure(shape: str, dtype: str, phi: str, device: str) -> dict[str, Any]:
         n: training_step(functools.partial(f, scratch, y), scratch) for n, f in others.items()
     }
     steps["floor"] = floor(u)
+    steps["two_reads"] = with_changing_upstream(calls["ours"], u)
     if device == "cuda":
         steps["copy"] = functools.partial(scratch.detach().copy_, u.detach())
 
@@ -50,16 +63,19 @@ def measure(shape: str, dtype: str, phi: str, device: str) -> dict[str, Any]:
     eager = min(ms["eager_gather"], ms["eager_nll"])
     row = {
         **{"shape": shape, "dtype": dtype, "phi": phi, "ours_ms": ms["ours"], "eager_ms": eager},
+        "two_reads_ms": ms["two_reads"],
         "compiled_ms": ms["compiled"],
         "speedup": min(eager, ms["compiled"]) / ms["ours"],
         **{f"{name}_ms": ms[name] for name in others},
-        "GB/s": 3 * u.nbytes / ms["ours"] / 1e6,
+        "GB/s": 2 * u.nbytes / ms["ours"] / 1e6,
         "over_floor": ms["ours"] / ms["floor"],
         "ours_MiB": peak_mib(steps["ours"], u, device=device),
         "compiled_MiB": peak_mib(steps["compiled"], u, device=device),
     }
     if device == "cuda":
-        row["share_of_copy_bandwidth"] = 1.5 * ms["copy"] / ms["ours"]
+        row["copy_ms"] = ms["copy"]
+        row["one_read_share_of_copy"] = ms["copy"] / ms["ours"]
+        row["two_reads_share_of_copy"] = 1.5 * ms["copy"] / ms["two_reads"]
     return row
 
 

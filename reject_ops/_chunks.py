@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _outputs
 from ._objective import TAIL, Columns, compute_dtype
 from ._products import add_product, write_product
 from ._statistics import merge
@@ -85,7 +85,7 @@ class Sweep:
         self._widest = widest
 
     def _scratch(self, columns: int) -> Tensor:
-        return _native.on_huge_pages(self.layer.hidden.new_empty(self.step * columns))
+        return _outputs.on_huge_pages(self.layer.hidden.new_empty(self.step * columns))
 
     def _chunk(self, index: int) -> _Chunk:
         rows: Index = slice(index * self.step, (index + 1) * self.step)
@@ -146,7 +146,7 @@ class Sweep:
         wide = compute_dtype(hidden.dtype)
 
         def allocate(shape: Sequence[int], dtype: torch.dtype | None, zero: bool) -> Tensor:
-            fresh = _native.on_huge_pages(hidden.new_empty(shape, dtype=dtype))
+            fresh = _outputs.on_huge_pages(hidden.new_empty(shape, dtype=dtype))
             return fresh.zero_() if zero else fresh
 
         d_hidden = d_weight = d_bias = None

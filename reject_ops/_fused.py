@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _native, _one_read, _operators, reference
+from . import _autograd, _native, _one_read, _operators, _outputs, reference
 from ._backends import DIRECT, OPERATOR, are_plain
 from ._native import Call
 from ._objective import SHIFT, TAIL, Columns
 from ._operators import COLUMNS, OBJECTIVE, REVISION, checked_rows, dense
 from ._rows import Rows
-from ._torch_internals import bare_apply
+from ._torch_internals import bare_apply, graph_is_retained
 
 
 def _checked_expand(
@@ -35,7 +35,7 @@ def _checked_expand(
         table,
         1.0 if upstream is None else dense("upstream", upstream, logits, (), rows),
         1.0 if divisor is None else dense("divisor", divisor, logits, ()),
-        _native.new_gradients(logits),
+        _outputs.new_gradients(logits),
     )[0]
 
 
@@ -44,7 +44,7 @@ _expand_operator = _operators.define(
     f"Tensor logits, Tensor? target, Tensor table, Tensor? upstream, Tensor? divisor, {COLUMNS}",
     "Tensor",
     _checked_expand,
-    lambda logits, *_: _native.new_gradient(logits),
+    lambda logits, *_: _outputs.new_gradient(logits),
 )
 
 
@@ -88,7 +88,7 @@ _reduce_operator = _operators.define(
     f"Tensor logits, Tensor? target, {COLUMNS}",
     "Tensor",
     lambda u, y, *args: _native.reduce(u, checked_rows(u, y, Columns(*args)), Columns(*args)),
-    lambda u, _, *args: _native.new_table(u, Columns(*args)),
+    lambda u, _, *args: _outputs.new_table(u, Columns(*args)),
     lambda run, u, y, *args: _Statistics.apply(u, y, Columns(*args), lambda *_: run(u, y, *args)),
 )
 
@@ -126,7 +126,7 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, reject_logit, target, table, divisor, *extras = ctx.saved_tensors
         columns, wanted = ctx.columns, ctx.needs_input_grad
-        early, ctx.early = ctx.early, None  # handed over once: whoever receives it may change it
+        early, ctx.early = ctx.early, None  # or autograd would copy a gradient held here too
         if _autograd.needs_reference(upstream):
             objective = _autograd.restored(ctx.objective, extras)
             classes = logits.shape[columns.dim] - columns.tail
@@ -141,14 +141,16 @@ class _Loss(torch.autograd.Function):
         direct = wanted[0] and are_plain(upstream, logits, target)
         if direct:
             upstream = _compact(upstream)
-            if _one_read.on_device_of(logits).came(upstream, early):
-                return *early.gradients, None
+        if graph_is_retained():  # a CUDA graph could replay this pass without Python
+            early = None
+        elif direct and _one_read.on_device_of(logits).came(upstream, early):
+            return *early.gradients, None
         if table is None:
             objective = _autograd.restored(ctx.objective, extras)
             _, table, divisor = _by_operator((logits, target, reject_logit, columns, objective))
         # Saved-tensor hooks may hand back any layout.
         if direct and table.is_contiguous() and target.is_contiguous():
-            out = early or (_native.new_gradients(logits, reject_logit if wanted[1] else None),)
+            out = early or (_outputs.new_gradients(logits, reject_logit if wanted[1] else None),)
             return *_native.expand(logits, target, columns, table, upstream, divisor, *out), None
 
         d_logits = d_reject = None
@@ -191,7 +193,7 @@ _loss_operator = _operators.define(
     f"Tensor logits, Tensor target, Tensor? reject_logit, {COLUMNS}, {OBJECTIVE}",
     "(Tensor loss, Tensor table, Tensor divisor)",
     _checked_forward,
-    lambda u, y, _, *args: _native.new_loss(u, y, _operators.gather(args)[1].reduction),
+    lambda u, y, _, *args: _outputs.new_loss(u, y, _operators.gather(args)[1].reduction),
     _recorded_forward,
 )
 

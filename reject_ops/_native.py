@@ -12,18 +12,16 @@ from torch import Tensor
 from . import _ranges
 from ._arguments import FLOATS
 from ._backends import modules
-from ._objective import MOMENTS, PHIS, TAIL, Columns, Objective, compute_dtype
+from ._objective import MOMENTS, PHIS, Columns, Objective, compute_dtype
+from ._outputs import MAX_DIMS, Gradients, new_loss, new_table, on_huge_pages
 from ._torch_internals import current_stream
 
-MAX_DIMS = 5  # the classes, and kMaxRowDims in csrc/core/problem.h
 LOGITS, ANCHORED, CHOW = range(3)  # Rule in csrc/cpu/backend.h
-_HUGE_PAGE_BYTES = 1 << 22
 _DTYPES = {dtype: code for code, dtype in enumerate(FLOATS)}
 _PHIS: dict[object, int] = {phi: code for code, phi in enumerate(PHIS)}
 _MOMENTS = {moment: code for code, moment in enumerate(MOMENTS)}
 
 Call = tuple[Tensor, Tensor, Tensor | None, Columns, Objective]  # logits, target, reject logit
-Gradients = tuple[Tensor, Tensor | None]  # of the logits and of a separate reject logit
 
 instruction_set = 0  # an index into _cpu.instruction_sets(), which lists the best first
 
@@ -47,11 +45,8 @@ def launch_on_stream(kernel: str, like: Tensor, stream: int, *args: Any) -> Any:
     return getattr(modules["cuda"], kernel)((like.get_device(), stream, allocate), *args)
 
 
-def on_huge_pages(fresh: Tensor) -> Tensor:
-    """Asks for huge pages behind a dense tensor that nothing has written yet."""
-    if fresh.nbytes >= _HUGE_PAGE_BYTES and fresh.is_cpu:
-        modules["cpu"].advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
-    return fresh
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _per_row(value: float | Tensor) -> tuple[int, int, float]:
@@ -65,51 +60,12 @@ def _read(logits: Tensor, target: Tensor | None, columns: Columns) -> tuple[Any,
     address, dtype, code = logits.data_ptr(), _DTYPES[logits.dtype], _MOMENTS[moment]
     return (
         (address, dtype, logits.shape, logits.stride(), dim, tail, scale, softcap, code),
-        (0 if target is None else target.data_ptr(), ignore_index, first_class),
+        (_address(target), ignore_index, first_class),
     )
 
 
 def _reachable(logits: Tensor) -> Tensor:
     return logits if logits.dim() <= MAX_DIMS else logits.contiguous()
-
-
-def new_table(logits: Tensor, columns: Columns) -> Tensor:
-    shape = (TAIL + columns.tail, *columns.row_shape(logits))
-    return logits.new_empty(shape, dtype=compute_dtype(logits.dtype))
-
-
-def new_gradient(logits: Tensor) -> Tensor:
-    return torch.empty_like(logits) if logits.dim() <= MAX_DIMS else logits.new_empty(logits.shape)
-
-
-def new_gradients(logits: Tensor, reject_logit: Tensor | None = None) -> Gradients:
-    d_reject = None if reject_logit is None else reject_logit.new_empty(reject_logit.shape)
-    return on_huge_pages(new_gradient(logits)), d_reject
-
-
-def new_losses(like: Tensor, target: Tensor, reduction: str) -> Tensor:
-    size = target.shape if reduction == "none" else ()
-    return like.new_empty(size=size, dtype=compute_dtype(like.dtype))
-
-
-def new_loss(like: Tensor, target: Tensor, reduction: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Room for the loss, its table of derivatives and the mean's divisor."""
-    loss = new_losses(like, target, reduction)
-    return loss, loss.new_empty(size=(TAIL + 1, *target.shape)), loss.new_empty(size=())
-
-
-def reduce(
-    logits: Tensor, target: Tensor | None, columns: Columns, out: Tensor | None = None
-) -> Tensor:
-    """The table of statistics. A target outside these columns is a row without a label."""
-    logits = _reachable(logits)
-    table = on_huge_pages(new_table(logits, columns)) if out is None else out
-    _launch("reduce", logits, *_read(logits, target, columns), table.data_ptr())
-    return table
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _objective(objective: Objective, reject_logit: Tensor | None, classes: int) -> Any:
@@ -136,6 +92,16 @@ def _refuse(objective: Objective, target: Tensor, classes: int) -> NoReturn:
     """Names the value that a kernel found out of range."""
     _ranges.checked_for(objective, target, classes)
     raise RuntimeError("target, cost or q was changed while the loss was reading it")
+
+
+def reduce(
+    logits: Tensor, target: Tensor | None, columns: Columns, out: Tensor | None = None
+) -> Tensor:
+    """The table of statistics. A target outside these columns is a row without a label."""
+    logits = _reachable(logits)
+    table = on_huge_pages(new_table(logits, columns)) if out is None else out
+    _launch("reduce", logits, *_read(logits, target, columns), table.data_ptr())
+    return table
 
 
 def _forward(
@@ -224,7 +190,7 @@ def decide(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The fields of a `Decision`, on the CPU. `reject` serves where there is no tail.
 
-    Chow's rule gives None unless every row's largest entry is in [0, 1].
+    None if a row's best class is not finite, or for Chow's rule no probability.
     """
     logits = _reachable(logits)
     label = logits.new_empty(size=columns.row_shape(logits), dtype=torch.int64)

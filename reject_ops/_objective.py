@@ -65,8 +65,12 @@ class Columns(NamedTuple):
     softcap: float = 0.0  # 0 is none
 
     def row_shape(self, logits: Tensor) -> tuple[int, ...]:
-        shape = tuple(logits.shape)
-        return shape[: self.dim] + shape[self.dim + 1 :]
+        return row_shape(logits, self.dim)
+
+
+def row_shape(logits: Tensor, dim: int) -> tuple[int, ...]:
+    shape = tuple(logits.shape)
+    return shape[:dim] + shape[dim + 1 :]
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

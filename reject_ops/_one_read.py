@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _native
-from ._native import Call, Gradients
+from . import _native, _outputs
+from ._native import Call
+from ._outputs import Gradients
 from ._torch_internals import has_saved_tensor_hooks
 
 
@@ -26,7 +27,7 @@ Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
 def _new_gradients(call: Call) -> Gradients:
     reject = call[2]
-    return _native.new_gradients(
+    return _outputs.new_gradients(
         call[0], reject if reject is not None and reject.requires_grad else None
     )
 
@@ -40,7 +41,7 @@ class _Cpu:
 
     def loss(self, call: Call, early: Early | None = None) -> Tensor:
         logits, target, _, _, objective = call
-        loss = _native.new_losses(logits, target, objective.reduction)
+        loss = _outputs.new_losses(logits, target, objective.reduction)
         _native.one_read(call, loss, None, None, *(early or ()))
         return loss
 
@@ -78,7 +79,7 @@ class _Cuda:
         ):
             return _native.forward(call), None
         due, self.due = self.due, False
-        outputs, early = _native.new_loss(logits, target, objective.reduction), None
+        outputs, early = _outputs.new_loss(logits, target, objective.reduction), None
         if due and not has_saved_tensor_hooks():
             early = Early(_new_gradients(call), torch.empty_like(outputs[2]))
         _native.one_read(call, *outputs, *(early or ()))  # either way, or the last bits would vary

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _arguments
-from ._objective import compute_dtype
+from ._objective import compute_dtype, row_shape
 from .decisions import Decision
 from .functional import reject_loss
 from .metrics import Outcomes, sums_by_margin
@@ -70,7 +70,7 @@ def fit_temperature(
     """The T at which softmax(input / T) is likeliest. `input` holds the K class logits alone."""
     dim = _arguments.class_dim(input, dim)
     input, target = differentiable(input), differentiable(target)
-    rows = (*input.shape[:dim], *input.shape[dim + 1 :])
+    rows = row_shape(input, dim)
     ignored = (_arguments.class_indices(target, rows, input.device) == ignore_index).unsqueeze(dim)
     logits = differentiable(input.to(compute_dtype(input.dtype)).masked_fill(ignored, 0))
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _arguments, _backends, _fused, _native, _ranges, _sharding
-from ._objective import EXP_SUM, EXTRA, MOST_INDEXED, SHIFT, TAIL, Columns, compute_dtype
+from . import _arguments, _backends, _fused, _native, _outputs, _ranges, _sharding
+from ._objective import EXP_SUM, EXTRA, MOST_INDEXED, SHIFT, TAIL, Columns, compute_dtype, row_shape
 
 _FEWEST_ON_GPU = 1 << 22  # logits; below this, launches cost more than `torch.max` loses
 
@@ -39,11 +39,12 @@ def decision_from_table(
         raise ValueError(f"decisions on over 2^24 classes need float64 here, got {classes} classes")
     fields = table.unbind()
     reject = table[TAIL:].amax(0) if reject_logit is None else reject_logit
+    total, best = fields[EXP_SUM], fields[SHIFT]
     if anchored:
-        margin = reject + fields[EXP_SUM].log()
-    else:  # the maximum passes over NaN, which the sum does not
-        broken = fields[EXP_SUM].isnan() & (fields[SHIFT] != torch.inf)
-        margin = (reject - fields[SHIFT]).masked_fill(broken, torch.nan)
+        margin = (reject + total.log()).masked_fill(total == 0, torch.nan)
+    else:  # the shift passes over NaN and stops short of -inf, which the sum shows
+        best = torch.where((total > 0) | (best == torch.inf), best, total.log())
+        margin = reject - best
     return decide(fields[EXTRA].long(), margin)
 
 
@@ -76,6 +77,7 @@ def _predict(
         rule = _native.ANCHORED if anchored else _native.LOGITS
         if fields := _native.decide(input, reject, columns, rule):
             return Decision(*fields)
+        route = _backends.REFERENCE
     input = input.detach()
     if route != _backends.REFERENCE:
         table = _fused.statistics(route, input, None, columns)
@@ -160,10 +162,24 @@ def predict_proba(
         )
     dim = _arguments.class_dim(input, dim)
     classes = _arguments.class_count("input", input.shape[dim], int(reject_logit is None))
-    rows = (*input.shape[:dim], *input.shape[dim + 1 :])
+    rows = row_shape(input, dim)
     _arguments.row_logits("reject_logit", reject_logit, rows, input)
     u = input.narrow(dim, 0, classes).to(compute_dtype(input.dtype))
     if phi == "least_squares":  # the floor makes a row with no positive score uniform
         u = u.clamp(min=torch.finfo(u.dtype).tiny)
         return u / u.sum(dim, keepdim=True)
-    return (u * (1 - q) if q else u).softmax(dim)
+    return _softmax(u * (1 - q) if q else u, dim)
+
+
+def _softmax(u: Tensor, dim: int) -> Tensor:
+    """By the kernels where no gradient is needed: it is the gradient of logsumexp."""
+    if (
+        (u.requires_grad and torch.is_grad_enabled())
+        or _route(u, u.shape[dim], None) != _backends.DIRECT
+        or not (probs := _outputs.new_gradients(u))[0].is_contiguous()
+    ):
+        return u.softmax(dim)
+    columns = Columns(dim, 0, "none", -1)
+    table = _native.reduce(u, None, columns)
+    table[EXP_SUM].reciprocal_()
+    return _native.expand(u, None, columns, table, 1.0, 1.0, probs)[0]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from . import _arguments, _backends, _fused, _ranges, _sharding, _unfused, reference
 from ._autograd import objective_needs_grad
-from ._objective import Columns, Phi
+from ._objective import Columns, Phi, row_shape
 from ._rows import Rows, weighed
 from ._statistics import RowStatistics, from_table
 
@@ -55,9 +55,8 @@ def reject_loss(
     sharded = type(input) is not Tensor and _sharding.is_distributed(input)
     if sharded:
         target, cost, reject_logit, weight = _sharding.whole(target, cost, reject_logit, weight)
-    shape = tuple(input.shape)
-    rows, tail = shape[:dim] + shape[dim + 1 :], int(reject_logit is None)
-    classes = _arguments.class_count("input", shape[dim], tail)
+    rows, tail = row_shape(input, dim), int(reject_logit is None)
+    classes = _arguments.class_count("input", input.shape[dim], tail)
     like = input.to_local() if sharded else input  # type: ignore[attr-defined]
     reject_logit = _arguments.row_logits("reject_logit", reject_logit, rows, like)
     objective = _arguments.objective(
@@ -164,7 +163,7 @@ def defer_loss(
     """
     target, expert, weight = _sharding.whole(target, expert, weight)
     dim = _arguments.class_dim(input, dim)
-    rows = (*input.shape[:dim], *input.shape[dim + 1 :])
+    rows = row_shape(input, dim)
     target = _arguments.class_indices(target, rows, input.device)
     _arguments.check_tensor("expert", expert, input.device)
     if expert.is_floating_point() or expert.is_complex():
@@ -179,6 +178,17 @@ def defer_loss(
         raise ValueError(f"alpha must be finite and 0 or more, got {alpha}")
     right = answers if answers.dtype == torch.bool else answers == target[..., None]
     experts = right.shape[-1]
+    if experts == 1 and alpha == 1:  # rejecting costs 1 where the expert is wrong
+        return reject_loss(
+            input,
+            target,
+            ~right[..., 0],
+            dim=dim,
+            weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            backend=backend,
+        )
 
     row = row_statistics(
         input, target, tail=experts, dim=dim, ignore_index=ignore_index, backend=backend

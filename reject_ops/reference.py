@@ -91,8 +91,11 @@ def _softmax(row: RowStatistics, anchored: bool) -> tuple[Tensor, Tensor, Tensor
     if not anchored:
         return top, gaps - log_total, log_total
     # The offset is the log odds of rejecting, and the classes share what is left.
-    log_total = log_total - logsigmoid(-row.tail[0])
-    return top, torch.stack([gaps[0] - log_total, logsigmoid(row.tail[0])]), log_total
+    odds = row.tail[0] * torch.where(
+        row.tail[0] == torch.inf, torch.nan, 1
+    )  # an overflow must show
+    log_total = log_total - logsigmoid(-odds)
+    return top, torch.stack([gaps[0] - log_total, logsigmoid(odds)]), log_total
 
 
 def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Objective) -> Tensor:

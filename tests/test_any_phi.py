@@ -122,7 +122,7 @@ def test_deferral(backend, experts, alpha):
     for expert in (answers.squeeze(1), right):
         placed = (t.to(backend.device) for t in (u, y, expert))
         assert_same_with_gradient(defer_loss(*placed, alpha=alpha, backend=backend.name), want, u)
-    assert backend.ran("reduce", "expand")
+    assert backend.ran("expand")
     if (experts, alpha) == (1, 1):
         assert_near(reject_loss(u, y, ~right[:, 0]), want)
 

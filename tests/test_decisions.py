@@ -1,8 +1,11 @@
 """Decisions, and what is fitted for them on validation data."""
 
+import contextlib
+
 import pytest
 import torch
 from oracle import INF, NAN, pick, seeded_cases
+from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import (
     CorrectnessRejector,
@@ -124,3 +127,29 @@ def test_chow_is_the_same_for_a_float_and_a_tensor_cost(cost):
     probs = torch.randn(50, 4).mul(2).softmax(1)
     probs[0], probs[1, 2], probs[2] = 0, torch.nan, torch.tensor([0, 0, 1.0, 0])
     torch.testing.assert_close(chow(probs, cost), chow(probs, torch.tensor(cost)), equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(9,), (70, 9), (3, 3001), (2, 9, 5, 7), (0, 9)])
+def test_probabilities_are_the_same_with_and_without_a_gradient(device, monkeypatch, shape):
+    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
+    u = torch.randn(shape, device=device) * 5
+    u.view(-1)[1:2], u.view(-1)[20:21], u.view(-1)[40:41] = -torch.inf, torch.nan, torch.inf
+    got, want = predict_proba(u), predict_proba(u.clone().requires_grad_())
+    assert want.requires_grad and got.is_contiguous()
+    torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("anchored", [False, True])
+@pytest.mark.parametrize("row", [[-torch.inf] * 2, [1.0, torch.nan], [torch.inf, 1.0]])
+def test_a_broken_row_is_decided_alike_on_every_route(device, monkeypatch, row, anchored):
+    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
+    u, reject = (
+        torch.tensor([row, row], device=device),
+        torch.tensor([0, -torch.inf], device=device),
+    )
+    want = reject - (u.log_softmax(1) if anchored else u).amax(1)
+    for mode in (contextlib.nullcontext(), FlopCounterMode(display=False)):
+        with mode:
+            got = predict(u, reject_logit=reject, anchored=anchored)
+        torch.testing.assert_close(got.margin, want, equal_nan=True)
+        assert torch.equal(got.rejected, ~(want < 0))

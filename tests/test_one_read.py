@@ -95,3 +95,10 @@ def test_rows_with_their_own_upstream_follow_a_run_of_sums(taught):
     losses = reject_loss(u, y, 0.2, reduction="none")
     (gradient,) = torch.autograd.grad(losses, u, upstream.to(u.device))
     assert_near(gradient, want * 40 * upstream[:, None])
+
+
+def test_a_retained_graph_never_trusts_the_gradient_made_in_forward(taught):
+    _, u, y, want = taught
+    value = reject_loss(u, y, 0.2)
+    value.grad_fn.early.gradients[0].fill_(7)
+    assert_near(torch.autograd.grad(value, u, retain_graph=True)[0], want)

@@ -145,9 +145,11 @@ def test_only_the_gradient_is_as_large_as_the_logits():
 
 
 @needs_gpu
-@pytest.mark.parametrize("loss", [reject_loss, linear])
-def test_a_cuda_graph_replays_with_other_rows_ignored(loss):
-    u, y = (t.cuda() for t in problem(600, 3000))
+@pytest.mark.parametrize(
+    ("loss", "classes"), [(reject_loss, 3000), (reject_loss, 50000), (linear, 3000)]
+)
+def test_a_cuda_graph_replays_with_other_rows_ignored(loss, classes):
+    u, y = (t.cuda() for t in problem(600, classes))
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

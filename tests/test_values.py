@@ -287,3 +287,11 @@ def test_an_anchored_gradient_is_small_and_right_on_an_unlikely_label(backend, p
     u, y = problem(classes=6)
     u = u.scatter(1, y[:, None], -9.0)
     check(backend, u, y, phi=phi, reject_logit=torch.randn(6), anchored=True)
+
+
+@pytest.mark.parametrize("phi", SOFTMAX_PHIS)
+def test_an_anchored_offset_that_overflowed_shows(backend, phi):
+    u, y = (t.to(backend.device) for t in problem())
+    offset = torch.full_like(u[:, 0], INF, requires_grad=True)
+    loss = reject_loss(u, y, 0.2, phi=phi, reject_logit=offset, anchored=True, backend=backend.name)
+    assert loss.isnan() and torch.autograd.grad(loss, offset)[0].isnan().all()

@@ -41,8 +41,8 @@ class Backend {
   // bits, but leaves the table alone and needs no divisor.
   bool one_read(const Logits&, const Labels&, const Table&, const Objective&, Losses,
                 Gradient) const;
-  // The reject entry is the tail's largest or, where there is no tail, `reject`. False when Chow's
-  // rule meets a row that cannot hold probabilities.
+  // The reject entry is the tail's largest or, where there is no tail, `reject`. False when a row's
+  // best class is not finite, or for Chow's rule no probability.
   bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
 
  private:

@@ -13,8 +13,8 @@ Totals decide_tile(const Table table, int64_t tail, const Tile tile, const PerRo
                    const Decisions out) {
   bool valid = true;
   for (int64_t row = tile.first; row < tile.first + tile.count; ++row) {
-    const C sum = *table.at<C>(kExpSum, row), shift = *table.at<C>(kShift, row);
-    const C best = sum != sum && shift != INFINITY ? sum : shift;  // the maximum passes over NaN
+    const C sum = *table.at<C>(kExpSum, row), best = *table.at<C>(kShift, row);
+    valid &= sum > 0;
     C entry = tail ? *table.at<C>(kTail, row) : reject.at<C>(row);
     for (int64_t j = 1; j < tail; ++j) {
       if (C other = *table.at<C>(kTail + j, row); other > entry || other != other) entry = other;
@@ -22,7 +22,7 @@ Totals decide_tile(const Table table, int64_t tail, const Tile tile, const PerRo
     const C margin = rule == Rule::kLogits     ? entry - best
                      : rule == Rule::kAnchored ? entry + std::log(sum)
                                                : std::log(entry / best);
-    valid &= rule != Rule::kChow || !(best < 0 || best > 1);
+    valid &= rule != Rule::kChow || (best >= 0 && best <= 1);
     static_cast<C*>(out.margin)[row] = margin;
     out.rejected[row] = !(margin < 0);
     out.label[row] = int64_t(*table.at<C>(kExtra, row));

@@ -32,14 +32,14 @@ struct Collect {
 
 // The parts of a split row are one cluster, whose blocks run together.
 template <class Stored, Moment moment, bool packed>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored> - (moment == Moment::kSum))
     one_read_rows(const Logits logits, const Phis<Compute<Stored>> phis, const Shape shape,
                   const Table parts, const Table table, Compute<Stored>* losses,
                   const Gradient gradient) {
   using C = Compute<Stored>;
   const Seat seat(shape, logits.classes);
   Row<Stored> row(logits, phis.labels, seat.row);
-  row.transform = {1, 0};
+  row.transform = {1, 0};  // only a linear layer has one; this frees its registers
   const bool present = seat.row < logits.rows;
   const Stored label = row.stored(row.label), tail = row.stored(logits.tail ? logits.classes : -1);
   const C upstream = gradient.data ? gradient.upstream.at<C>(0) : C(NAN),
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
   if (gridDim.y > 1) {
     if (present && seat.lane == 0) save(stats, !row.data, parts, blockIdx.y, seat.row);
     sync_cluster();
-    stats = merged<C, moment>(parts, seat.row, logits.classes, shape.width, 16);
+    stats = merged<C, moment>(parts, seat.row, logits.classes, shape.width, kLargestCluster);
   }
   if (!present) return;
 

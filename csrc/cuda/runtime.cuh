@@ -14,6 +14,8 @@
 
 namespace reject_ops::cuda {
 
+constexpr int kLargestCluster = 8;  // the most blocks that every GPU with clusters allows
+
 __device__ inline float fast_exp(float x) { return __expf(x); }
 __device__ inline float widen(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
 __device__ inline float widen(BFloat16 x) { return __uint_as_float(uint32_t{x.bits} << 16); }
@@ -53,7 +55,8 @@ template <class Kernel>
 int largest_cluster(Kernel kernel) {
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90 ? 8 : 1;  // the code's own target, which may predate the GPU
+  return attributes.ptxVersion >= 90 ? kLargestCluster
+                                     : 1;  // the code's own target, which may predate the GPU
 }
 
 // With `clustered`, the blocks that share a blockIdx.x are one cluster.

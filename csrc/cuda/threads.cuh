@@ -12,9 +12,14 @@ constexpr int kThreads = 256, kWarp = 32;
 constexpr int kPackBytes = 16, kLineBytes = 128;
 constexpr int kPacksInFlight = 4, kScalarsInFlight = 8;  // loads issued before the first is used
 
-// Blocks to a multiprocessor, which bounds each thread's registers.
+// Blocks to a multiprocessor, which bounds each thread's registers: the most that spill none.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+constexpr int kResidentFloatBlocks = 4;
+#else
+constexpr int kResidentFloatBlocks = 3;
+#endif
 template <class T>
-constexpr int kResidentBlocks = sizeof(T) == 8 ? 2 : 4;
+constexpr int kResidentBlocks = sizeof(T) == 8 ? 2 : kResidentFloatBlocks;
 
 template <class C>
 struct Math {

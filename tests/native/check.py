@@ -27,11 +27,12 @@ STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 FAULTS = {
     "tail": (
         "reduce.cuh",
-        "scalars(peel.rest, width)",
-        "scalars(peel.rest, width + 2)",
+        "last < seat.width ? from[last]",
+        "last < seat.width + 2 ? from[last]",
         "heap-buffer-overflow",
     ),
     "barrier": ("threads.cuh", "__syncthreads();  // every warp has written", "", "AssertionError"),
+    "cluster": ("one_read.cuh", "sync_cluster();", "", "AssertionError"),
 }
 
 
@@ -123,13 +124,13 @@ def cuda_code():
         kernels = [
             k
             for k in (folder / "backend.ptx").read_text().split(".entry ")[1:]
-            if "_rows" in k.split("(")[0]
+            if re.search("_rows.*Lb1E", k.split("(")[0])  # those for packed rows
         ]
-        assert len(kernels) == 4 * (5 + 4)  # dtypes, times the moments of reduce and of expand
+        assert len(kernels) == 4 * (5 + 4 + 4)  # dtypes, times the moments of each kernel
         for kernel in kernels:
             name = kernel.split("(")[0]
             assert re.search("ld" + wide, kernel), name
-            assert "expand" not in name or re.search("st" + wide, kernel), name
+            assert "reduce_rows" in name or re.search("st" + wide, kernel), name
         print(f"{architecture}: no spills, and 128-bit accesses in all {len(kernels)} row kernels")
 
 

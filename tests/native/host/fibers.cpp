@@ -13,7 +13,8 @@ Index threadIdx, blockIdx, gridDim;
 
 namespace {
 
-constexpr unsigned kMostThreads = 512, kLargestCluster = 8, kWarp = 32, kStackBytes = 1 << 16;
+using reject_ops::cuda::kLargestCluster;
+constexpr unsigned kMostThreads = 512, kWarp = 32, kStackBytes = 1 << 16;
 
 enum class State { kReady, kAtShuffle, kAtBarrier, kAtCluster, kDone };
 using Context = void* [5];

@@ -45,6 +45,8 @@ T __shfl_xor_sync(unsigned, T value, int lanes) {
 
 namespace reject_ops::cuda {
 
+constexpr int kLargestCluster = 8;
+
 template <class To, class From>
 To bits_as(From from) {
   To to;
@@ -72,7 +74,7 @@ inline void use_device(int) {}
 
 template <class Kernel>
 int largest_cluster(Kernel) {
-  return 8;
+  return kLargestCluster;
 }
 
 template <class Kernel, class... Args>
