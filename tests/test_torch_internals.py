@@ -57,6 +57,18 @@ def test_a_retained_graph_is_seen():
     assert seen == [True, False]
 
 
+def test_saved_tensor_hooks_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.has_saved_tensor_hooks()
+    assert not internals.has_saved_tensor_hooks()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_the_current_cuda_stream_is_found():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.current_stream(stream.device.index) == stream.cuda_stream
+
+
 def test_the_assertion_raises():
     with pytest.raises(RuntimeError, match="message"):
         internals.assert_async(torch.tensor(False), "message")
