@@ -23,5 +23,6 @@ def test_every_rank_matches_one_process(tmp_path, ranks):
     finally:
         for process in processes:
             process.kill()
-    for code, log in zip(codes, logs, strict=True):
-        assert code == 0 and "passed metrics" in log.read_text(), log.read_text()
+    texts = [log.read_text() for log in logs]
+    assert codes == [0] * ranks, "\n".join(texts)
+    assert all("passed metrics" in text for text in texts)

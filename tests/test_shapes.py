@@ -152,10 +152,12 @@ def test_the_last_of_billions_of_logits(device, rows):
     torch.testing.assert_close(*results, atol=0, rtol=2**-7)
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_an_empty_shard(device, rows):
-    u = torch.empty(rows, 0, device=device, requires_grad=True)
-    y = torch.zeros(rows, dtype=torch.long, device=device)
+@pytest.mark.parametrize("rows", [1, 3, 40, 600])
+@pytest.mark.parametrize("strides", [(1, 1), (1, 600), (7, 1)])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_empty_shard(backend, rows, strides, dtype):
+    u = torch.empty_strided((rows, 0), strides, dtype=dtype, device=backend.device).requires_grad_()
+    y = torch.zeros(rows, dtype=torch.long, device=backend.device)
     table = torch.ops.reject_ops.reduce(u, y, *Columns(1, 0, "none", -100, first_class=5))
     assert not table[1:].any()
     assert torch.autograd.grad(table.sum(), u)[0].shape == u.shape

@@ -70,6 +70,7 @@ inline Logits logits(const LogitsArgs& args, const Sizes& gradient_strides) {
     if (d != class_dim) rows *= shape[d];
     extent += (shape[d] - 1) * strides.at(d);
   }
+  if (rows * shape.at(class_dim) == 0) extent = 0;  // whatever the strides; `data` may be null
   return {pointer(data),
           Dtype(dtype),
           layout(shape, class_dim, strides, gradient_strides),
