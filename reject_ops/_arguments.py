@@ -5,7 +5,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from ._objective import PHIS, Objective, Phi, compute_dtype
+from ._objective import PHIS, Objective, Phi, compute_dtype, in_compute_type
 from ._torch_internals import is_transformed
 
 DEFAULT_Q = 0.7
@@ -84,7 +84,7 @@ def row_logits(
     check_floats(name, value, like.device)
     if value.shape != shape:
         raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must be {shape}, one a row")
-    return value.to(compute_dtype(like.dtype)).contiguous()
+    return in_compute_type(value, like).contiguous()
 
 
 def scaled(logits: Tensor, scale: Tensor) -> Tensor:
@@ -125,9 +125,9 @@ def row_fractions(
             return fraction(name, value.item())
         value = value.to(like.device)
     check_tensor(name, value, like.device)
-    value = value.to(compute_dtype(like.dtype))
-    if value.dim() == 0:
-        return value
+    value = in_compute_type(value, like)
+    if value.dim() == 0 or value.shape == shape:
+        return value.contiguous()
     if value.dim() > len(shape) or any(
         have != 1 and have != want
         for have, want in zip(value.shape[::-1], shape[::-1], strict=False)
@@ -193,7 +193,7 @@ def objective(
                 f"weight is shaped {tuple(weight.shape)}; it must be ({classes},), one entry for "
                 "each class and none for the reject logit"
             )
-        weight = weight.to(compute_dtype(like.dtype)).contiguous()
+        weight = in_compute_type(weight, like).contiguous()
     if type(ignore_index) is not int and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     cost = row_fractions("cost", cost, shape, like)

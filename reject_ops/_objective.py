@@ -75,3 +75,8 @@ def row_shape(logits: Tensor, dim: int) -> tuple[int, ...]:
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def in_compute_type(value: Tensor, like: Tensor) -> Tensor:
+    dtype = compute_dtype(like.dtype)
+    return value if value.dtype is dtype else value.to(dtype)  # even an idle `to` takes a while

@@ -6,9 +6,20 @@ import torch
 from torch import Tensor
 
 from . import _arguments, _backends, _fused, _native, _outputs, _ranges, _sharding
-from ._objective import EXP_SUM, EXTRA, MOST_INDEXED, SHIFT, TAIL, Columns, compute_dtype, row_shape
+from ._objective import (
+    EXP_SUM,
+    EXTRA,
+    MOST_INDEXED,
+    SHIFT,
+    TAIL,
+    Columns,
+    compute_dtype,
+    in_compute_type,
+    row_shape,
+)
 
 _FEWEST_ON_GPU = 1 << 22  # logits; below this, launches cost more than `torch.max` loses
+_LEAST_SOFTMAX = 1 << 16  # logits, with 64 more for each row; below this, `torch.softmax` is faster
 
 
 class Decision(NamedTuple):
@@ -162,9 +173,9 @@ def predict_proba(
         )
     dim = _arguments.class_dim(input, dim)
     classes = _arguments.class_count("input", input.shape[dim], int(reject_logit is None))
-    rows = row_shape(input, dim)
-    _arguments.row_logits("reject_logit", reject_logit, rows, input)
-    u = input.narrow(dim, 0, classes).to(compute_dtype(input.dtype))
+    if reject_logit is not None:
+        _arguments.row_logits("reject_logit", reject_logit, row_shape(input, dim), input)
+    u = in_compute_type(input.narrow(dim, 0, classes), input)
     if phi == "least_squares":  # the floor makes a row with no positive score uniform
         u = u.clamp(min=torch.finfo(u.dtype).tiny)
         return u / u.sum(dim, keepdim=True)
@@ -175,6 +186,8 @@ def _softmax(u: Tensor, dim: int) -> Tensor:
     """By the kernels where no gradient is needed: it is the gradient of logsumexp."""
     if (
         (u.requires_grad and torch.is_grad_enabled())
+        or torch.compiler.is_compiling()
+        or u.numel() + 64 * u.numel() // u.shape[dim] < _LEAST_SOFTMAX
         or _route(u, u.shape[dim], None) != _backends.DIRECT
         or not (probs := _outputs.new_gradients(u))[0].is_contiguous()
     ):

@@ -219,6 +219,18 @@ def test_every_half_precision_value_converts_exactly(backend, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("upstream_bits", [0x3FC00000, 0x3F812345, 0x7FFFFFFF, -1])  # 1.5 has ties
+def test_gradients_round_to_nearest_even_and_keep_any_nan(backend, dtype, upstream_bits):
+    u = torch.randn(1, 5000).to(backend.device, dtype).requires_grad_()
+    y = torch.zeros(1, dtype=torch.long, device=backend.device)
+    upstream = torch.tensor(upstream_bits).int().view(torch.float32).to(backend.device)
+    loss = reject_loss(u, y, 1.0, phi="least_squares", backend=backend.name)
+    (gradient,) = torch.autograd.grad(loss, u, upstream)
+    want = (2 * upstream * u.detach().float()).to(dtype)
+    torch.testing.assert_close(gradient[0, 1:-1], want[0, 1:-1], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("shape", [(3000, 11), (70, 3001), (1, 200001), (2, 1100, 40)])
 def test_results_are_bit_identical_on_any_number_of_threads(backend, shape):
     if backend.name == "reference":

@@ -44,7 +44,7 @@ inline void with_differentiable_moment(Moment moment, Body body) {
 
 template <class Body>
 inline void with_moment(Moment moment, Body body) {
-  if (moment == Moment::kArgmax) return body(MomentTag<Moment::kArgmax>{});
+  if (moment >= Moment::kArgmax) return body(MomentTag<Moment::kArgmax>{});
   with_differentiable_moment(moment, body);
 }
 

@@ -21,10 +21,12 @@ enum class Phi { kCrossEntropy, kGeneralized, kBrier, kLeastSquares };
 // What reduce gathers besides the maximum and the sum of exponentials.
 enum class Moment {
   kNone,
-  kExpSquared,  // sum of exp(u - shift)^2, without the label
-  kSum,         // sum of u - shift, with the label
-  kSquares,     // sum of u^2, without the label; takes the place of the exponentials
-  kArgmax,      // first class that holds the maximum
+  kExpSquared,   // sum of exp(u - shift)^2, without the label
+  kSum,          // sum of u - shift, with the label
+  kSquares,      // sum of u^2, without the label; takes the place of the exponentials
+  kArgmax,       // first class that holds the maximum
+  kArgmaxAlone,  // that, for a caller who asks of the exponentials only whether their sum is above
+                 // 0
 };
 
 constexpr int kMaxRowDims = 4;

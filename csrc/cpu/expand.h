@@ -177,11 +177,12 @@ class Expander {
     }
     for (; k + 4 * kLanes <= width; k += 4 * kLanes) {
       V group[4];  // all loads before any store, so that the four chains can interleave
+      for (int j = 0; j < 4; j += 2) Io::load_pair(from + k + j * kLanes, group + j);
       for (int j = 0; j < 4; ++j) {
-        prefetch(from + k + j * kLanes, kPrefetchBytes);
-        group[j] = map(Io::load(from + k + j * kLanes));
+        if (starts_line<Stored>(j * kLanes)) prefetch(from + k + j * kLanes, kPrefetchBytes);
+        group[j] = map(group[j]);
       }
-      for (int j = 0; j < 4; ++j) Io::store(to + k + j * kLanes, group[j]);
+      for (int j = 0; j < 4; j += 2) Io::store_pair(to + k + j * kLanes, group + j);
     }
     for (; k + kLanes < width; k += kLanes) Io::store(to + k, map(Io::load(from + k)));
     Io::store(to + width - kLanes, map(Io::load(from + width - kLanes)));

@@ -10,8 +10,13 @@ namespace {
 
 void reduce(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table) {
   with_dtype(logits.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    if (logits.moment == Moment::kArgmaxAlone) {
+      using Math = WithoutExp<Compute<Stored>>;
+      return Reducer<Stored, Moment::kArgmax, Math>(logits, labels, tile, table).run();
+    }
     with_moment(logits.moment, [&](auto moment) {
-      Reducer<decltype(stored), moment.value>(logits, labels, tile, table).run();
+      Reducer<Stored, moment.value>(logits, labels, tile, table).run();
     });
   });
 }

@@ -103,6 +103,11 @@ struct Codec<Float16> {
 
 constexpr int64_t kPrefetchBytes = 4096;
 
+template <class Stored>
+constexpr bool starts_line(int element) {
+  return element * sizeof(Stored) % 64 == 0;
+}
+
 // The address may lie outside any object, so it is formed as an integer.
 REJECT_INLINE void prefetch(const void* from, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes));
@@ -123,6 +128,15 @@ struct Memory {
   static REJECT_INLINE void store(Stored* to, V v) {
     Packed packed = Codec<Stored>::encode(v);
     std::memcpy(to, &packed, sizeof packed);
+  }
+
+  // Two vectors' worth, dealt to the lanes in whatever order store_pair undoes.
+  static REJECT_INLINE void load_pair(const Stored* from, V* pair) {
+    pair[0] = load(from), pair[1] = load(from + kLanes);
+  }
+
+  static REJECT_INLINE void store_pair(Stored* to, const V* pair) {
+    store(to, pair[0]), store(to + kLanes, pair[1]);
   }
 
   // The first `count` lanes, from any stride. The other lanes are 0.
@@ -175,6 +189,30 @@ struct Memory {
     for (int i = 0; i < count; ++i) to[i * stride] = lanes[i];
   }
 };
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Even and odd elements, which need no shuffle across lanes and are rounded together.
+template <>
+REJECT_INLINE void Memory<BFloat16>::load_pair(const BFloat16* from, V* pair) {
+  Words both;
+  std::memcpy(&both, from, sizeof both);
+  pair[0] = V(both << 16), pair[1] = V(both & 0xffff0000);
+}
+
+template <>
+REJECT_INLINE void Memory<BFloat16>::store_pair(BFloat16* to, const V* pair) {
+  const Words even = Words(pair[0]), odd = Words(pair[1]);
+  const __m256i kept = _mm256_blend_epi16(__m256i(even >> 16), __m256i(odd), 0xaa);
+  const __m256i dropped = _mm256_blend_epi16(__m256i(even), __m256i(odd << 16), 0xaa);
+  const __m256i below_half = _mm256_set1_epi16(0x7ffe);
+  // The average's top bit is the carry of dropped + 0x7fff + (kept & 1), as in round_off.
+  const __m256i carry =
+      _mm256_srli_epi16(_mm256_avg_epu16(dropped, (kept & _mm256_set1_epi16(1)) | below_half), 15);
+  // The bound and the saturation stop a NaN of all ones from carrying into 0.
+  const __m256i rounded = _mm256_adds_epu16(_mm256_min_epi16(kept, below_half), carry);
+  std::memcpy(to, &rounded, sizeof rounded);
+}
+#endif
 
 }  // namespace
 }  // namespace reject_ops::cpu

@@ -16,10 +16,13 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 
 using namespace reject_ops::bindings;
 using reject_ops::cpu::Backend;
+using reject_ops::cpu::Rule;
 
 bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowArgs& reject,
             int rule, Address label, Address rejected, Address margin) {
-  return Backend(backend).decide(logits(input), per_row(reject), reject_ops::cpu::Rule(rule),
+  reject_ops::Logits in = logits(input);
+  if (Rule(rule) != Rule::kAnchored) in.moment = reject_ops::Moment::kArgmaxAlone;
+  return Backend(backend).decide(in, per_row(reject), Rule(rule),
                                  {static_cast<int64_t*>(pointer(label)),
                                   static_cast<bool*>(pointer(rejected)), pointer(margin)});
 }

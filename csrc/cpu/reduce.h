@@ -11,10 +11,16 @@
 namespace reject_ops::cpu {
 namespace {
 
-template <class Stored, Moment moment>
+// For Moment::kArgmaxAlone: a ramp stands in for exp, and agrees with it at 0, -inf and NaN.
+template <class C>
+struct WithoutExp : Simd<C> {
+  using V = typename Simd<C>::Value;
+  static REJECT_INLINE V exp(V x) { return Simd<C>::max(x + 1, V{}); }
+};
+
+template <class Stored, Moment moment, class Math = Simd<Compute<Stored>>>
 class Reducer {
   using C = Compute<Stored>;
-  using Math = Simd<C>;
   using V = typename Math::Value;
   using Stats = Statistics<Math, moment>;
   using In = Memory<Stored>;
@@ -163,12 +169,16 @@ class Reducer {
     V top = stats.shift;
     for (const Stored* from = row + k; from < row + k + kClasses;) {
       Stats batch = sums.batch();
-#pragma GCC unroll 8
-      for (int i = 0; i < kBatch; ++i, from += kLanes) {
-        prefetch(from, kPrefetchBytes);
-        V logit = In::load(from);
-        top = Math::max(top, logit);
-        batch.add(logit, false);
+#pragma GCC unroll 4
+      for (int i = 0; i < kBatch; i += 2) {
+        V pair[2];
+        In::load_pair(from, pair);
+        for (V logit : pair) {
+          prefetch(from, kPrefetchBytes);
+          top = Math::max(top, logit);
+          batch.add(logit, false);
+          from += kLanes;
+        }
       }
       sums.add_sums(batch);
     }

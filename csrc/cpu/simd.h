@@ -43,6 +43,7 @@ struct Simd {
     if constexpr (kSingle) return _mm512_maskz_max_ps(0xffff, b, a);
 #elif defined(__AVX2__)
     if constexpr (kSingle) return _mm256_max_ps(b, a);
+    if constexpr (!kSingle) return _mm256_max_pd(b, a);
 #endif
     return b > a ? b : a;
   }
@@ -60,9 +61,8 @@ struct Simd {
     }
 #else
     t = max(t, splat(C(0.5) - kBias));  // an exponent field of 0 makes the result 0
-    V floor = t - C(0.5) + (kRounder + kBias + 1);
-    V power = V((Bits(floor) - 1) << kMantissaBits);
-    return power + power * exp2m1(t - (floor - (kRounder + kBias + 1)));
+    V whole = floor(t), power = V(Bits(whole + (kRounder + kBias)) << kMantissaBits);
+    return power + power * exp2m1(t - whole);
 #endif
   }
 
@@ -126,16 +126,31 @@ struct Simd {
   // Adding this rounds to an integer and leaves it in the low bits.
   static constexpr C kRounder = C(3ull << (kMantissaBits - 1));
 
+  // A whole number in [t - 1, t].
+  static REJECT_INLINE V floor(V t) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (kSingle) {
+      return _mm256_floor_ps(t);
+    } else {
+      return _mm256_floor_pd(t);
+    }
+#else
+    return t - C(0.5) + (kRounder + kBias + 1) - (kRounder + kBias + 1);
+#endif
+  }
+
   // 2^f - 1 on [0, 1], from a minimax fit of (2^f - 1) / f.
   static REJECT_INLINE V exp2m1(V f) {
     if constexpr (kSingle) {
       return series(f, 0.6931481263641445, 0.24019599318094212, 0.05570342639059117,
                     0.009132969282323744, 0.001819204908880783);
     } else {
-      return series(f, 0.6931471805599454, 0.24022650695909298, 0.055504108665085275,
-                    0.009618129103961629, 0.0013333558414667815, 0.0001540351875984397,
-                    1.5253051632143803e-05, 1.3209876965147832e-06, 1.0241785896036044e-07,
-                    6.608279331257668e-09, 6.173825805779182e-10);
+      const V square = f * f;  // odd and even powers apart, which halves the chain
+      return f * (0.6931471805599454 + series(square, 0.055504108665085275, 0.0013333558414667815,
+                                              1.5253051632143803e-05, 1.0241785896036044e-07,
+                                              6.173825805779182e-10)) +
+             series(square, 0.24022650695909298, 0.009618129103961629, 0.0001540351875984397,
+                    1.3209876965147832e-06, 6.608279331257668e-09);
     }
   }
   template <class... Rest>
