@@ -9,10 +9,22 @@ from ._torch_internals import onednn_linear
 _ONEDNN_MULTIPLIES = 1 << 24
 
 
+_CPU = torch.cpu.get_capabilities()
+_HAS_AVX512 = _CPU.get("avx512_f", False)
+_HAS_BFLOAT16 = _CPU.get("avx512_bf16", False) or _CPU.get("bf16", False)
+
+
+def is_widened(operand: Tensor) -> bool:
+    """Float16 products overflow, and a CPU without bfloat16 multiplies it 50 times slower."""
+    native = operand.dtype == torch.bfloat16 and _HAS_BFLOAT16
+    return operand.is_cpu and operand.itemsize == 2 and not native
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """`torch.mm` runs float32 through MKL, which on AMD processors has half oneDNN's speed."""
+    """`torch.mm` runs float32 through MKL, which leaves AVX-512 unused on AMD processors."""
     return (
-        left.is_cpu
+        _HAS_AVX512
+        and left.is_cpu
         and left.dtype == torch.float32
         and left.numel() * right.shape[1] >= _ONEDNN_MULTIPLIES
         and torch.backends.mkldnn.is_available()
@@ -32,8 +44,7 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     """out = left @ right + bias. Without a bias, `out` may be float32 for half-precision input."""
-    if left.is_cpu and left.dtype == torch.float16:
-        # Few processors multiply float16, and its products would overflow or underflow.
+    if is_widened(left):
         left, right, bias = left.float(), right.float(), None if bias is None else bias.float()
     if _suits_onednn(left, right):
         out.copy_(_onednn(left, right, None if bias is None else bias.contiguous()))
@@ -50,7 +61,7 @@ def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None 
 
 def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
     """out += left @ right, where `out` has the compute type."""
-    if left.is_cpu and left.dtype == torch.float16:
+    if is_widened(left):
         left, right = left.float(), right.float()
     if _suits_onednn(left, right):
         out.add_(_onednn(left, right).contiguous())  # a transposing copy beats a transposed add

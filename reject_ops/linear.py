@@ -10,10 +10,12 @@ from . import _arguments, _backends, _fused, _fused_linear, _sharding, _unfused,
 from ._autograd import objective_needs_grad
 from ._chunks import Layer, tiling_for
 from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype
+from ._products import is_widened
 from ._rows import Rows, without_ignored
 from .decisions import Decision, decision_from_table, predict
 
 _FEW_LOGITS = 1 << 15
+_FEW_SLOW_MULTIPLIES = 1 << 17  # in a dtype that only the chunk loop widens
 
 
 def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Tensor) -> Layer:
@@ -89,6 +91,7 @@ def _is_small(layer: Layer) -> bool:
         not torch.compiler.is_compiling()
         and hidden.is_cpu
         and len(hidden) * len(weight) <= _FEW_LOGITS
+        and not (is_widened(hidden) and len(hidden) * weight.numel() > _FEW_SLOW_MULTIPLIES)
     )
 
 

@@ -85,6 +85,14 @@ def test_any_shape_and_options(backend, small_tiles, monkeypatch):
     assert backend.ran("expand")
 
 
+@pytest.fixture(params=[False, True], ids=["older", "newer"])
+def any_processor(request, monkeypatch):
+    """Each choice of matrix products, whichever this machine would make."""
+    for name in ("_HAS_AVX512", "_HAS_BFLOAT16"):
+        monkeypatch.setattr(f"reject_ops._products.{name}", request.param)
+
+
+@pytest.mark.usefixtures("any_processor")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("shape", [(300, 64, 4200), (70, 200, 2048)])
 def test_full_size_tiles_and_the_fast_products(default_backend, shape, reduction):
@@ -94,6 +102,7 @@ def test_full_size_tiles_and_the_fast_products(default_backend, shape, reduction
     check_linear(default_backend, x, w.t().contiguous().t(), y, scratch_bytes=1 << 23, **options)
 
 
+@pytest.mark.usefixtures("any_processor")
 @pytest.mark.parametrize("phi", PHIS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
