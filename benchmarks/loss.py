@@ -74,8 +74,7 @@ def measure(shape: str, dtype: str, phi: str, device: str) -> dict[str, Any]:
     }
     if device == "cuda":
         row["copy_ms"] = ms["copy"]
-        row["one_read_share_of_copy"] = ms["copy"] / ms["ours"]
-        row["two_reads_share_of_copy"] = 1.5 * ms["copy"] / ms["two_reads"]
+        row["share_of_copy"] = 1.5 * ms["copy"] / ms["ours"]  # a GPU reads twice and writes once
     return row
 
 

@@ -12,7 +12,7 @@ from ._native import Call
 from ._objective import SHIFT, TAIL, Columns
 from ._operators import COLUMNS, OBJECTIVE, REVISION, checked_rows, dense
 from ._rows import Rows
-from ._torch_internals import bare_apply, graph_is_retained
+from ._torch_internals import bare_apply
 
 
 def _checked_expand(
@@ -141,17 +141,16 @@ class _Loss(torch.autograd.Function):
         direct = wanted[0] and are_plain(upstream, logits, target)
         if direct:
             upstream = _compact(upstream)
-        if graph_is_retained():  # a CUDA graph could replay this pass without Python
-            early = None
-        elif direct and _one_read.on_device_of(logits).came(upstream, early):
-            return *early.gradients, None
+            if _one_read.applies(logits) and _one_read.expectation.came(upstream, early):
+                return *early.gradients, None
         if table is None:
             objective = _autograd.restored(ctx.objective, extras)
             _, table, divisor = _by_operator((logits, target, reject_logit, columns, objective))
         # Saved-tensor hooks may hand back any layout.
         if direct and table.is_contiguous() and target.is_contiguous():
-            out = early or (_outputs.new_gradients(logits, reject_logit if wanted[1] else None),)
-            return *_native.expand(logits, target, columns, table, upstream, divisor, *out), None
+            reject = reject_logit if wanted[1] else None
+            out = early.gradients if early else _outputs.new_gradients(logits, reject)
+            return *_native.expand(logits, target, columns, table, upstream, divisor, out), None
 
         d_logits = d_reject = None
         if wanted[0]:
@@ -210,10 +209,10 @@ def loss(route: int, call: Call) -> Tensor:
     if route == OPERATOR:
         return _by_operator(call)[0]
     logits, _, reject_logit, _, _ = call
-    kernels = _one_read.on_device_of(logits)
+    one_read = _one_read.applies(logits)
     if torch.is_grad_enabled():
-        if logits.requires_grad:
-            return _record_loss(logits, reject_logit, (call, kernels.forward(call)))
-        if reject_logit is not None and reject_logit.requires_grad:
+        if logits.requires_grad and one_read:
+            return _record_loss(logits, reject_logit, (call, _one_read.expectation.forward(call)))
+        if logits.requires_grad or (reject_logit is not None and reject_logit.requires_grad):
             return _record_loss(logits, reject_logit, (call, (_native.forward(call), None)))
-    return kernels.loss(call)
+    return _native.one_read(call) if one_read else _native.forward(call)[0]

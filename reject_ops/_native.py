@@ -13,7 +13,7 @@ from . import _ranges
 from ._arguments import FLOATS
 from ._backends import modules
 from ._objective import MOMENTS, PHIS, Columns, Objective, compute_dtype
-from ._outputs import MAX_DIMS, Gradients, new_loss, new_table, on_huge_pages
+from ._outputs import MAX_DIMS, Gradients, new_loss, new_losses, new_table, on_huge_pages
 from ._torch_internals import current_stream
 
 LOGITS, ANCHORED, CHOW = range(3)  # Rule in csrc/cpu/backend.h
@@ -78,14 +78,9 @@ def _losses(loss: Tensor, divisor: Tensor | None, reduction: str) -> Any:
     return loss.data_ptr(), reduction == "none", reduction == "mean", _address(divisor)
 
 
-def _gradient(
-    gradients: Gradients, upstream: float | Tensor, divisor: float | Tensor, made_for: object
-) -> Any:
-    d_logits, d_reject = gradients
-    return (
-        *(d_logits.data_ptr(), d_logits.stride(), _per_row(upstream), _per_row(divisor)),
-        *(_address(d_reject), made_for.data_ptr() if isinstance(made_for, Tensor) else 0),
-    )
+def _gradient(gradients: Gradients, upstream: float | Tensor, divisor: float | Tensor) -> Any:
+    out, d_reject = gradients
+    return out.data_ptr(), out.stride(), _per_row(upstream), _per_row(divisor), _address(d_reject)
 
 
 def _refuse(objective: Objective, target: Tensor, classes: int) -> NoReturn:
@@ -139,27 +134,10 @@ def forward(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     return outputs
 
 
-def suits_one_read(logits: Tensor, columns: Columns) -> bool:
-    """Whether a GPU can keep these rows on the chip from reduce to expand."""
-    return logits.dim() <= MAX_DIMS and _launch(
-        "suits_one_read", logits, _read(logits, None, columns)[0]
-    )
-
-
-def one_read(
-    call: Call,
-    loss: Tensor,
-    table: Tensor | None,
-    divisor: Tensor | None,
-    gradients: Gradients | None = None,
-    upstream: float | Tensor = 1.0,
-) -> None:
-    """`forward` and, given `gradients`, `expand`, in one pass over the logits.
-
-    The CPU needs no table or divisor. A GPU chooses the upstream gradient, and writes it down.
-    """
+def one_read(call: Call, gradients: Gradients | None = None, upstream: float = 1.0) -> Tensor:
+    """The loss, on the CPU and without a table. It fills `gradients` in the same pass."""
     logits, target, reject_logit, columns, objective = call
-    logits = _reachable(logits)
+    logits, loss = _reachable(logits), new_losses(logits, target, objective.reduction)
     source, labels = _read(logits, target, columns)
     classes = source[2][columns[0]] - columns[1]
     if not _launch(
@@ -167,12 +145,12 @@ def one_read(
         logits,
         source,
         labels,
-        _address(table),
         _objective(objective, reject_logit, classes),
-        _losses(loss, divisor, objective.reduction),
-        gradients and _gradient(gradients, upstream, 1.0 if divisor is None else divisor, upstream),
+        _losses(loss, None, objective.reduction),
+        gradients and _gradient(gradients, upstream, 1.0),
     ):
         _refuse(objective, target, classes)
+    return loss
 
 
 def apply_phi(
@@ -209,18 +187,14 @@ def expand(
     upstream: float | Tensor,
     divisor: float | Tensor,
     out: Gradients,
-    made_for: float | Tensor | None = None,
 ) -> Gradients:
-    """The gradients: upstream / divisor times those of the table's derivatives.
-
-    A GPU leaves `out` as it is if `one_read` made it for this upstream gradient.
-    """
+    """The gradients: upstream / divisor times those of the table's derivatives."""
     logits = _reachable(logits)
     _launch(
         "expand",
         logits,
         *_read(logits, target, columns),
         table.data_ptr(),
-        _gradient(out, upstream, divisor, made_for),
+        _gradient(out, upstream, divisor),
     )
     return out

@@ -18,7 +18,7 @@ INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else _backends.modules["cpu"].i
 if EMULATED:
     assert not _backends.problem("cuda", None)
     _native._launch = lambda kernel, like, *args: _native.launch_on_stream(kernel, like, 0, *args)
-    _one_read.on_device_of = lambda _: _one_read.CUDA
+    _one_read.applies = lambda _: False
     decisions._decides_natively = lambda *_: False
     _chunks.CPU_TILING = _chunks.GPU_TILING._replace(classes=2048)
 
@@ -28,7 +28,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starv
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 )
-ONE_READ = [f"{INSTRUCTION_SETS[0]}-one-read", pytest.param("cuda-one-read", marks=CUDA.marks)]
+ONE_READ = [] if EMULATED else [f"{INSTRUCTION_SETS[0]}-one-read"]
 
 
 @dataclasses.dataclass
@@ -51,7 +51,6 @@ def make_backend(which, monkeypatch):
     if which in INSTRUCTION_SETS:
         monkeypatch.setattr(_native, "instruction_set", INSTRUCTION_SETS.index(which))
     one_read = which.endswith("one-read")
-    monkeypatch.setattr(_one_read.CUDA, "fewest_bytes", 1 if one_read else 1 << 60)
     name = "reference" if which == "reference" else "fused"
     return Backend(name, "cuda" if which.startswith("cuda") else "cpu", launches, one_read)
 
@@ -80,8 +79,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def nothing_is_expected_from_other_tests(monkeypatch):
-    monkeypatch.setattr(_one_read, "CPU", type(_one_read.CPU)())
-    monkeypatch.setattr(_one_read.CUDA, "due", False)
+    monkeypatch.setattr(_one_read, "expectation", _one_read.Expectation())
 
 
 @pytest.fixture(autouse=True)

@@ -29,8 +29,8 @@ using ObjectiveArgs =
     std::tuple<int, int64_t, double, PerRowArgs, PerRowArgs, Address, Address, bool>;
 // address, per row, mean, divisor
 using LossesArgs = std::tuple<Address, bool, bool, Address>;
-// address, strides, upstream, divisor, the reject logit's address, made for
-using GradientArgs = std::tuple<Address, Sizes, PerRowArgs, PerRowArgs, Address, Address>;
+// address, strides, upstream, divisor, the reject logit's address
+using GradientArgs = std::tuple<Address, Sizes, PerRowArgs, PerRowArgs, Address>;
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
@@ -102,16 +102,15 @@ inline Losses losses(const LossesArgs& args) {
 }
 
 inline Gradient gradient(const GradientArgs& args, const LogitsArgs& input) {
-  const auto& [data, strides, upstream, divisor, reject_logit, made_for] = args;
+  const auto& [data, strides, upstream, divisor, reject_logit] = args;
   return {pointer(data),
           layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input)),
           per_row(upstream),
           per_row(divisor),
-          pointer(reject_logit),
-          pointer(made_for)};
+          pointer(reject_logit)};
 }
 
-// `Backend` is built from its Args and has reduce, forward, expand and one_read.
+// `Backend` is built from its Args and has reduce, forward and expand.
 template <class Backend>
 void define(py::module_& module) {
   using Args = typename Backend::Args;
@@ -144,19 +143,6 @@ void define(py::module_& module) {
         Logits in = logits(input, std::get<1>(out));
         Backend(backend).expand(in, labels(target), {pointer(table), in.rows},
                                 gradient(out, input));
-      },
-      Unlocked());
-
-  // Forward and, given `early`, expand, a few rows at a time.
-  module.def(
-      "one_read",
-      [](const Args& backend, const LogitsArgs& input, const LabelsArgs& target, Address table,
-         const ObjectiveArgs& goal, const LossesArgs& out,
-         const std::optional<GradientArgs>& early) {
-        Logits in = early ? logits(input, std::get<1>(*early)) : logits(input);
-        return Backend(backend).one_read(in, labels(target), {pointer(table), in.rows},
-                                         objective(goal), losses(out),
-                                         early ? gradient(*early, input) : Gradient{});
       },
       Unlocked());
 }

@@ -25,8 +25,7 @@ enum class Moment {
   kSum,          // sum of u - shift, with the label
   kSquares,      // sum of u^2, without the label; takes the place of the exponentials
   kArgmax,       // first class that holds the maximum
-  kArgmaxAlone,  // that, for a caller who asks of the exponentials only whether their sum is above
-                 // 0
+  kArgmaxAlone,  // that, where it matters only whether the sum of exponentials is above 0
 };
 
 constexpr int kMaxRowDims = 4;
@@ -149,7 +148,6 @@ struct Gradient {
   Layout layout;  // same sizes as the logits'
   PerRow upstream, divisor;
   void* reject_logit = nullptr;  // receives that of the objective's own reject logit, or null
-  void* made_for = nullptr;      // the upstream gradient for which forward wrote `data`, or null
 };
 
 }  // namespace reject_ops

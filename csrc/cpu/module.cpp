@@ -18,6 +18,14 @@ using namespace reject_ops::bindings;
 using reject_ops::cpu::Backend;
 using reject_ops::cpu::Rule;
 
+bool one_read(const Backend::Args& backend, const LogitsArgs& input, const LabelsArgs& target,
+              const ObjectiveArgs& goal, const LossesArgs& out,
+              const std::optional<GradientArgs>& early) {
+  return Backend(backend).one_read(early ? logits(input, std::get<1>(*early)) : logits(input),
+                                   labels(target), objective(goal), losses(out),
+                                   early ? gradient(*early, input) : reject_ops::Gradient{});
+}
+
 bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowArgs& reject,
             int rule, Address label, Address rejected, Address margin) {
   reject_ops::Logits in = logits(input);
@@ -31,6 +39,7 @@ bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowA
 
 PYBIND11_MODULE(_cpu, module) {
   define<Backend>(module);
+  module.def("one_read", &one_read, py::call_guard<py::gil_scoped_release>());
   module.def("decide", &decide, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);

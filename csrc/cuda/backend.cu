@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/one_read.cuh"
+#include "cuda/expand.cuh"
+#include "cuda/loss.cuh"
 
 namespace reject_ops::cuda {
 namespace {
 
 constexpr int64_t kBlocksToFill = 1024;  // about eight for each multiprocessor of a large GPU
 constexpr int64_t kMostParts = 65535;    // the limit on gridDim.y
-constexpr int64_t kThreadBytes = 128;
 
 // Of the largest group that has at most so many threads.
 int group_bits(int64_t threads) {
@@ -31,13 +31,11 @@ struct Plan {
   unsigned blocks, parts;
 };
 
-int64_t element_bytes(const Logits& logits) {
-  return with_dtype(logits.dtype, [](auto stored) { return int64_t{sizeof stored}; });
-}
-
 Plan plan_for(const Logits& logits, const Layout& gradient) {
   const bool contiguous = logits.layout.class_stride == 1 && gradient.class_stride == 1;
-  const int64_t classes = logits.classes, pack = kPackBytes / element_bytes(logits);
+  const int64_t classes = logits.classes;
+  const int64_t pack =
+      with_dtype(logits.dtype, [](auto stored) { return Pack<decltype(stored)>::kSize; });
   const bool packed = contiguous && classes >= 8 * pack;
   const int64_t batch = packed ? kPacksInFlight * pack : kScalarsInFlight;
 
@@ -54,16 +52,6 @@ Plan plan_for(const Logits& logits, const Layout& gradient) {
   rounds = larger(std::clamp<int64_t>(rounds, 4, 128), ceil_div(classes, round * kMostParts));
   const int64_t width = rounds * round;
   return {{bits, int(width)}, packed, blocks, unsigned(larger(1, ceil_div(classes, width)))};
-}
-
-Plan one_read_plan(const Logits& logits, const Layout& gradient) {
-  Plan plan = plan_for(logits, gradient);
-  const int64_t part_bytes = kThreadBytes << plan.shape.group_bits;
-  const int64_t parts = std::clamp<int64_t>(logits.classes * element_bytes(logits) / part_bytes, 1,
-                                            plan.packed ? largest_cluster(sum_blocks<float>) : 1);
-  plan.shape.width = int(ceil_div(logits.classes, parts * 64) * 64);
-  plan.parts = unsigned(ceil_div(logits.classes, plan.shape.width));
-  return plan;
 }
 
 // Calls body(a stored logit, moment, packed), the last two as types. A backward pass has no argmax.
@@ -95,16 +83,6 @@ T* Backend::allocate(int64_t count) const {
   return reinterpret_cast<T*>(allocate_(count * sizeof(T)));
 }
 
-template <class C, class LossOf>
-void Backend::sum(const Objective& objective, const Labels& labels, int64_t rows, LossOf loss_of,
-                  const Losses& losses) const {
-  const int blocks = int(std::clamp<int64_t>(rows / (2 * kThreads), 1, kBlocksToFill));
-  Sums* of_block = blocks > 1 ? allocate<Sums>(blocks) : nullptr;
-  launch(sum_losses<C, LossOf>, blocks, 1, kThreads, false, stream_, Phis<C>{objective, labels},
-         rows, loss_of, losses, of_block);
-  if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, false, stream_, of_block, blocks, losses);
-}
-
 void Backend::reduce(const Logits& logits, const Labels& labels, const Table& table) const {
   if (logits.rows == 0) return;
   const Plan plan = plan_for(logits, logits.layout);
@@ -114,10 +92,10 @@ void Backend::reduce(const Logits& logits, const Labels& labels, const Table& ta
     Table parts = table;
     if (plan.parts > 1) parts.data = allocate<C>(logits.rows * plan.parts * kLabel);
     launch(reduce_rows<decltype(stored), moment, decltype(packed)::value>, plan.blocks, plan.parts,
-           kThreads, false, stream_, logits, labels, plan.shape, parts, table);
+           kThreads, stream_, logits, labels, plan.shape, parts, table);
     if (plan.parts == 1) return;
     const Shape merging{group_bits(plan.parts / 2), plan.shape.width};
-    launch(merge_parts<C, moment>, blocks_for(logits.rows, merging.group_bits), 1, kThreads, false,
+    launch(merge_parts<C, moment>, blocks_for(logits.rows, merging.group_bits), 1, kThreads,
            stream_, labels, logits.classes, merging, parts, table);
   });
 }
@@ -127,30 +105,10 @@ bool Backend::forward(const Logits* logits, const Labels& labels, const Table& t
   if (logits) reduce(*logits, labels, table);
   with_compute_type(dtype, [&](auto compute) {
     using C = decltype(compute);
-    sum<C>(objective, labels, table.rows, ApplyPhi<C>{table}, losses);
-  });
-  return true;
-}
-
-bool Backend::suits_one_read(const Logits& logits) const {
-  if (logits.rows == 0) return false;
-  const Plan plan = one_read_plan(logits, logits.layout);
-  return plan.shape.width * element_bytes(logits) <= 8 * kThreadBytes << plan.shape.group_bits;
-}
-
-bool Backend::one_read(const Logits& logits, const Labels& labels, const Table& table,
-                       const Objective& objective, const Losses& losses,
-                       const Gradient& gradient) const {
-  const Plan plan = one_read_plan(logits, gradient.data ? gradient.layout : logits.layout);
-  with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
-    using C = Compute<decltype(stored)>;
-    C* of_row = allocate<C>(logits.rows * (plan.parts > 1 ? 1 + plan.parts * kLabel : 1));
-    sum<C>(objective, labels, logits.rows, Prepare<C>{static_cast<C*>(gradient.made_for)}, losses);
-    launch(one_read_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
-           plan.blocks, plan.parts, kThreads, plan.parts > 1, stream_, logits,
-           Phis<C>{objective, labels}, plan.shape, Table{of_row + logits.rows, logits.rows}, table,
-           of_row, gradient);
-    sum<C>(objective, labels, logits.rows, Collect<C>{of_row}, losses);
+    const int blocks = int(std::clamp<int64_t>(table.rows / (2 * kThreads), 1, kBlocksToFill));
+    Sums* of_block = blocks > 1 ? allocate<Sums>(blocks) : nullptr;
+    launch(apply_phi<C>, blocks, 1, kThreads, stream_, objective, labels, table, losses, of_block);
+    if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, stream_, of_block, blocks, losses);
   });
   return true;
 }
@@ -158,11 +116,10 @@ bool Backend::one_read(const Logits& logits, const Labels& labels, const Table& 
 void Backend::expand(const Logits& logits, const Labels& labels, const Table& table,
                      const Gradient& gradient) const {
   if (logits.rows == 0) return;
-  Plan plan = plan_for(logits, gradient.layout);
-  if (gradient.made_for) plan.blocks = unsigned(smaller(plan.blocks, 4 * kBlocksToFill));
+  const Plan plan = plan_for(logits, gradient.layout);
   with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
     launch(expand_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
-           plan.blocks, plan.parts, kThreads, false, stream_, logits, labels, plan.shape, table,
+           plan.blocks, plan.parts, kThreads, stream_, logits, labels, plan.shape, table,
            gradient);
   });
 }

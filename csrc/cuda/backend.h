@@ -23,18 +23,11 @@ class Backend {
   // Always true: a target, a cost or q out of range asserts on the device.
   bool forward(const Logits*, const Labels&, const Table&, Dtype, const Objective&,
                const Losses&) const;
-  // Whether a row stays on the chip from reduce to expand, so that `one_read` pays.
-  bool suits_one_read(const Logits&) const;
-  // Forward for a mean or a sum, and expand for the upstream gradient that it expects.
-  bool one_read(const Logits&, const Labels&, const Table&, const Objective&, const Losses&,
-                const Gradient&) const;
   void expand(const Logits&, const Labels&, const Table&, const Gradient&) const;
 
  private:
   template <class T>
   T* allocate(int64_t count) const;
-  template <class C, class LossOf>
-  void sum(const Objective&, const Labels&, int64_t rows, LossOf, const Losses&) const;
 
   uintptr_t stream_;
   const Allocate& allocate_;

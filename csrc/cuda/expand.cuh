@@ -62,14 +62,16 @@ struct Writer {
   }
 };
 
-// Writes the group's part of the row's gradient: `scale` times that of `field(index)`, the row's
-// entries in the table of derivatives.
-template <Moment moment, bool packed, class Stored, class Field>
-__device__ __forceinline__ void write_gradient(const Row<Stored>& row, const Seat& seat,
-                                               const Gradient& gradient, Compute<Stored> scale,
-                                               Field field) {
+template <class Stored, Moment moment, bool packed>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
+    expand_rows(const Logits logits, const Labels labels, const Shape shape, const Table table,
+                const Gradient gradient) {
   using C = Compute<Stored>;
-  const Logits& logits = row.logits;
+  const Seat seat(shape, logits.classes);
+  if (seat.row >= logits.rows) return;
+  const Row<Stored> row(logits, labels, seat.row);
+  const C scale = gradient.upstream.at<C>(seat.row) / gradient.divisor.at<C>(0);
+  auto field = [&](int64_t index) { return *table.at<C>(index, seat.row); };
   const int64_t stride = gradient.layout.class_stride;
   Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(seat.row);
   auto slope = [&](int64_t column) {
@@ -115,33 +117,6 @@ __device__ __forceinline__ void write_gradient(const Row<Stored>& row, const Sea
     auto derivative = [&](Stored stored) { return formula.at(widen(stored)); };
     packed ? write.template packs<kPacksInFlight>(derivative)
            : write.scalars(in_stride, stride, derivative);
-  }
-}
-
-// The upstream gradient that one_read.cuh assumes: the last one, if it came twice running, and
-// otherwise NaN, for none. These steer only how much work is done, never a result.
-__device__ double last_upstream = 1, expected_upstream = 1;
-
-// Few blocks are launched when `gradient` may be made already, so each takes several turns.
-template <class Stored, Moment moment, bool packed>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
-    expand_rows(const Logits logits, const Labels labels, const Shape shape, const Table table,
-                const Gradient gradient) {
-  using C = Compute<Stored>;
-  if (gradient.made_for) {
-    const C upstream = gradient.upstream.at<C>(0);
-    if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0) {
-      expected_upstream = upstream == last_upstream ? upstream : NAN;
-      last_upstream = upstream;
-    }
-    if (upstream == *static_cast<const C*>(gradient.made_for)) return;
-  }
-  for (int64_t block = blockIdx.x;; block += gridDim.x) {
-    const Seat seat(shape, logits.classes, block);
-    if (seat.row >= logits.rows) return;
-    const C scale = gradient.upstream.at<C>(seat.row) / gradient.divisor.at<C>(0);
-    write_gradient<moment, packed>(Row<Stored>(logits, labels, seat.row), seat, gradient, scale,
-                                   [&](int64_t index) { return *table.at<C>(index, seat.row); });
   }
 }
 

@@ -17,78 +17,48 @@ struct Sums {
   }
 };
 
-// The loss of each row. Nothing may be asked of a counted row before `check` has passed it.
+// A counted row's weight, once its target, its cost and q are known to be in range.
 template <class C>
-struct Phis {
-  Objective objective;
-  Labels labels;
-
-  __device__ void check(int64_t row) const {
-    if (labels.ignored(row)) return;
-    const int64_t target = labels.target[row];
-    const C cost = objective.cost.at<C>(row), q = objective.q.at<C>(0);
-    assert(target >= 0 && target < objective.classes &&
-           "reject_ops: target must be in [0, K - 1] or equal ignore_index. The last column is "
-           "the reject logit, not a class: a model for K classes needs K + 1 outputs");
-    assert(cost >= 0 && cost <= 1 && "reject_ops: cost must be in [0, 1]");
-    assert(q >= 0 && q <= 1 && "reject_ops: q must be in [0, 1]");
-  }
-
-  __device__ C weight(int64_t row) const {
-    if (labels.ignored(row)) return 0;
-    const C* weights = static_cast<const C*>(objective.class_weight);
-    return weights ? weights[labels.target[row]] : 1;
-  }
-
-  // Weighted. `tail` is the reject logit, unless the objective has its own.
-  __device__ __forceinline__ RowLoss<Math<C>> of(int64_t row, C shift, C exp_sum, C extra, C label,
-                                                 C tail) const {
-    if (labels.ignored(row)) return {};
-    const C* own = static_cast<const C*>(objective.reject_logit);
-    const C mass = objective.mass<C>(objective.cost.at<C>(row)), w = weight(row);
-    const auto r =
-        RowLoss<Math<C>>::of(objective, objective.q.at<C>(0),
-                             {shift, exp_sum, extra, label, own ? own[row] : tail, mass});
-    return {r.loss * w, r.d_exp_sum * w, r.d_extra * w, r.d_label * w, r.d_reject * w};
-  }
-};
-
-template <class C>
-__device__ void save(const RowLoss<Math<C>>& result, const Table& table, int64_t row) {
-  *table.at<C>(kExpSum, row) = result.d_exp_sum;
-  *table.at<C>(kExtra, row) = result.d_extra;
-  *table.at<C>(kLabel, row) = result.d_label;
-  *table.at<C>(kTail, row) = result.d_reject;
+__device__ C checked_weight(const Objective& objective, const Labels& labels, int64_t row) {
+  const int64_t target = labels.target[row];
+  const C cost = objective.cost.at<C>(row), q = objective.q.at<C>(0);
+  assert(target >= 0 && target < objective.classes &&
+         "reject_ops: target must be in [0, K - 1] or equal ignore_index. The last column is "
+         "the reject logit, not a class: a model for K classes needs K + 1 outputs");
+  assert(cost >= 0 && cost <= 1 && "reject_ops: cost must be in [0, 1]");
+  assert(q >= 0 && q <= 1 && "reject_ops: q must be in [0, 1]");
+  const C* weights = static_cast<const C*>(objective.class_weight);
+  return weights ? weights[target] : 1;
 }
 
-// Replaces a row's statistics by their derivatives, and gives its loss.
+// Replaces each row's statistics by their derivatives, and sums the weights and the losses. One
+// block finishes `losses` itself. Several leave their sums in `of_block` for sum_blocks.
 template <class C>
-struct ApplyPhi {
-  Table table;
-
-  __device__ C operator()(const Phis<C>& phis, int64_t row) const {
-    auto field = [&](Field index) { return *table.at<C>(index, row); };
-    const auto result =
-        phis.of(row, field(kShift), field(kExpSum), field(kExtra), field(kLabel), field(kTail));
-    save(result, table, row);
-    return result.loss;
-  }
-};
-
-// Checks each row, and sums its weight and `loss_of(phis, row)`. One block finishes `losses`
-// itself. Several leave their sums in `of_block` for sum_blocks.
-template <class C, class LossOf>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<C>)
-    sum_losses(const Phis<C> phis, const int64_t rows, const LossOf loss_of, const Losses losses,
-               Sums* of_block) {
+    apply_phi(const Objective objective, const Labels labels, const Table table,
+              const Losses losses, Sums* of_block) {
+  const C* own_reject = static_cast<const C*>(objective.reject_logit);
   Sums sums{0, 0};
-  for (int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x; row < rows;
+  for (int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x; row < table.rows;
        row += int64_t{gridDim.x} * kThreads) {
-    phis.check(row);
-    const C loss = loss_of(phis, row);
+    auto field = [&](Field index) -> C& { return *table.at<C>(index, row); };
+    C weight = 0;
+    RowLoss<Math<C>> result{};
+    if (!labels.ignored(row)) {
+      weight = checked_weight<C>(objective, labels, row);
+      result = RowLoss<Math<C>>::of(objective, objective.q.at<C>(0),
+                                    {field(kShift), field(kExpSum), field(kExtra), field(kLabel),
+                                     own_reject ? own_reject[row] : field(kTail),
+                                     objective.mass<C>(objective.cost.at<C>(row))});
+    }
+    field(kExpSum) = result.d_exp_sum * weight;
+    field(kExtra) = result.d_extra * weight;
+    field(kLabel) = result.d_label * weight;
+    field(kTail) = result.d_reject * weight;
+    const C loss = result.loss * weight;
     if (losses.per_row) static_cast<C*>(losses.data)[row] = loss;
     sums.loss += loss;
-    sums.weight += phis.weight(row);
+    sums.weight += weight;
   }
   sums = sums.over_block();
   if (threadIdx.x != 0) return;

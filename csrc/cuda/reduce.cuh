@@ -152,22 +152,6 @@ __device__ void save(const Statistics<Math<C>, moment>& stats, bool ignored, con
   *table.at<C>(part * kLabel + kExtra, row) = ignored ? 0 : stats.extra;
 }
 
-// A row's statistics from the parts that `save` wrote. Every thread of the block must call it.
-template <class C, Moment moment>
-__device__ __forceinline__ Statistics<Math<C>, moment> merged(const Table& parts, int64_t row,
-                                                              int64_t classes, int width,
-                                                              int group) {
-  auto stats = Statistics<Math<C>, moment>::empty();
-  for (int64_t part = threadIdx.x & (group - 1); row < parts.rows && part * width < classes;
-       part += group) {
-    auto field = [&](int index) { return *parts.at<C>(part * kLabel + index, row); };
-    stats.merge(
-        {field(kShift), field(kExpSum), field(kExtra), C(smaller(width, classes - part * width))});
-  }
-  join(stats, group);
-  return stats;
-}
-
 // Writes each part's sums to `parts`, which is `table` itself when rows are not split.
 template <class Stored, Moment moment, bool packed>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
@@ -193,7 +177,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<C>)
     merge_parts(const Labels labels, const int64_t classes, const Shape shape, const Table parts,
                 const Table table) {
   const Seat seat(shape, classes);
-  const auto stats = merged<C, moment>(parts, seat.row, classes, shape.width, seat.group);
+  auto stats = Statistics<Math<C>, moment>::empty();
+  for (int64_t part = seat.lane; seat.row < parts.rows && part * shape.width < classes;
+       part += seat.group) {
+    auto field = [&](int index) { return *parts.at<C>(part * kLabel + index, seat.row); };
+    stats.merge({field(kShift), field(kExpSum), field(kExtra),
+                 C(smaller(shape.width, classes - part * shape.width))});
+  }
+  join(stats, seat.group);
   if (seat.row < table.rows && seat.lane == 0) {
     save(stats, labels.ignored(seat.row), table, 0, seat.row);
   }

@@ -2,7 +2,6 @@
 // with which the other files in this folder run on the host, unchanged.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -13,8 +12,6 @@
 #include "core/dispatch.h"
 
 namespace reject_ops::cuda {
-
-constexpr int kLargestCluster = 8;  // the most blocks that every GPU with clusters allows
 
 __device__ inline float fast_exp(float x) { return __expf(x); }
 __device__ inline float widen(Float16 x) { return __half2float(__ushort_as_half(x.bits)); }
@@ -35,13 +32,6 @@ __device__ inline uint32_t narrow_pair(float low, float high, BFloat16) {
   return pair.x | uint32_t{pair.y} << 16;
 }
 
-// Waits for the blocks of this cluster, and sees what they have written.
-__device__ inline void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  cooperative_groups::this_cluster().sync();
-#endif
-}
-
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(std::string("reject_ops: CUDA error: ") + cudaGetErrorString(status));
@@ -50,28 +40,11 @@ inline void check(cudaError_t status) {
 // Python's device guard restores the previous device.
 inline void use_device(int device) { check(cudaSetDevice(device)); }
 
-// Blocks in a cluster. Before compute capability 9.0 there are none.
-template <class Kernel>
-int largest_cluster(Kernel kernel) {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel));
-  return attributes.ptxVersion >= 90 ? kLargestCluster
-                                     : 1;  // the code's own target, which may predate the GPU
-}
-
-// With `clustered`, the blocks that share a blockIdx.x are one cluster.
 template <class Kernel, class... Args>
-void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
-            uintptr_t stream, Args... args) {
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {1, blocks_y, 1};
-  const cudaLaunchConfig_t config{dim3(blocks_x, blocks_y),
-                                  dim3(threads),
-                                  0,
-                                  reinterpret_cast<cudaStream_t>(stream),
-                                  &cluster,
-                                  clustered};
-  check(cudaLaunchKernelEx(&config, kernel, args...));
+void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, uintptr_t stream,
+            Args... args) {
+  kernel<<<dim3(blocks_x, blocks_y), threads, 0, reinterpret_cast<cudaStream_t>(stream)>>>(args...);
+  check(cudaGetLastError());
 }
 
 // Why `kernel` cannot run on a device, as with an old driver or GPU; empty when it can.

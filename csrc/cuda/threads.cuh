@@ -106,8 +106,8 @@ struct Seat {
   int64_t row, begin;
   int lane, group, width;
 
-  __device__ Seat(const Shape& shape, int64_t classes, int64_t block = blockIdx.x)
-      : row((block * kThreads + threadIdx.x) >> shape.group_bits),
+  __device__ Seat(const Shape& shape, int64_t classes)
+      : row((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> shape.group_bits),
         begin(int64_t{blockIdx.y} * shape.width),
         lane(threadIdx.x & ((1 << shape.group_bits) - 1)),
         group(1 << shape.group_bits),

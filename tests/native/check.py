@@ -32,7 +32,6 @@ FAULTS = {
         "heap-buffer-overflow",
     ),
     "barrier": ("threads.cuh", "__syncthreads();  // every warp has written", "", "AssertionError"),
-    "cluster": ("one_read.cuh", "sync_cluster();", "", "AssertionError"),
 }
 
 
@@ -126,7 +125,7 @@ def cuda_code():
             for k in (folder / "backend.ptx").read_text().split(".entry ")[1:]
             if re.search("_rows.*Lb1E", k.split("(")[0])  # those for packed rows
         ]
-        assert len(kernels) == 4 * (5 + 4 + 4)  # dtypes, times the moments of each kernel
+        assert len(kernels) == 4 * (5 + 4)  # dtypes, times the moments of each kernel
         for kernel in kernels:
             name = kernel.split("(")[0]
             assert re.search("ld" + wide, kernel), name

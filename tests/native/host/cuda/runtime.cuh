@@ -29,9 +29,7 @@ extern Index threadIdx, blockIdx, gridDim;
 
 void __syncthreads();
 void sync_warp();
-void sync_cluster();
-void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
-              std::function<void()> kernel);
+void run_grid(unsigned blocks_x, unsigned blocks_y, unsigned threads, std::function<void()> kernel);
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lanes) {
@@ -44,8 +42,6 @@ T __shfl_xor_sync(unsigned, T value, int lanes) {
 }
 
 namespace reject_ops::cuda {
-
-constexpr int kLargestCluster = 8;
 
 template <class To, class From>
 To bits_as(From from) {
@@ -72,15 +68,10 @@ uint32_t narrow_pair(float low, float high, Half half) {
 
 inline void use_device(int) {}
 
-template <class Kernel>
-int largest_cluster(Kernel) {
-  return kLargestCluster;
-}
-
 template <class Kernel, class... Args>
-void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, bool clustered,
-            uintptr_t, Args... args) {
-  run_grid(blocks_x, blocks_y, threads, clustered, [&] { kernel(args...); });
+void launch(Kernel kernel, unsigned blocks_x, unsigned blocks_y, unsigned threads, uintptr_t,
+            Args... args) {
+  run_grid(blocks_x, blocks_y, threads, [&] { kernel(args...); });
 }
 
 template <class Kernel>
