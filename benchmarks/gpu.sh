@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# On a machine with a GPU, nvcc, g++ and PyTorch: builds without a network, tests, sanitises, times.
+# On a machine with a GPU, nvcc, g++, PyTorch and pytest-xdist: builds offline, tests, sanitises, times.
 #   benchmarks/gpu.sh [FOLDER FOR RESULTS]
 # Every step runs even if one fails, and each has a time limit; together they stay under 8 minutes.
 set -uo pipefail
@@ -29,7 +29,7 @@ print(sysconfig.get_config_var("EXT_SUFFIX"), "sm_%d%d" % torch.cuda.get_device_
   for isa in baseline:x86-64 avx2:x86-64-v3 avx512:x86-64-v4; do
     g++ $flags -fPIC -march=${isa#*:} -DREJECT_OPS_ISA=${isa%:*} -c csrc/cpu/kernels.cpp -o build/gpu/${isa%:*}.o &
   done
-  nvcc $flags -ftz=true -arch="$architecture" -shared -Xcompiler=-fPIC,-fvisibility=hidden \
+  nvcc $flags -ftz=true --split-compile=0 -arch="$architecture" -shared -Xcompiler=-fPIC,-fvisibility=hidden \
     csrc/cuda/backend.cu csrc/cuda/module.cpp -o "reject_ops/_cuda$suffix"
   wait
   g++ $flags -fPIC -fvisibility=hidden -fopenmp -shared csrc/cpu/backend.cpp csrc/cpu/module.cpp \
@@ -47,7 +47,7 @@ step sanitizer 150 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 bash -c '
     compute-sanitizer --tool $tool --error-exitcode 1 "$@" || exit
   done' - "${tests[@]}" tests/test_shapes.py -k "cuda and (widths or long_rows)" &
 sanitizer=$!
-step tests 150 "${tests[@]}" -k "(cuda or tensors_device) and not around_compile" || failed=1
+step tests 150 "${tests[@]}" -n 8 -k "(cuda or tensors_device) and not around_compile" || failed=1
 wait $large || failed=1
 wait $sanitizer || failed=1
 step loss 150 python benchmarks/loss.py --device cuda --phis ce --save "$out/gpu_loss.json" || failed=1

@@ -9,7 +9,6 @@ This is for the CPU alone: on a GPU, reading the upstream gradient would wait fo
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from . import _native, _outputs

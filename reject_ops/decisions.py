@@ -19,7 +19,8 @@ from ._objective import (
 )
 
 _FEWEST_ON_GPU = 1 << 22  # logits; below this, launches cost more than `torch.max` loses
-_LEAST_SOFTMAX = 1 << 16  # logits, with 64 more for each row; below this, `torch.softmax` is faster
+# Below this many logits `torch.softmax` is faster. Along the last dimension a row costs it 64 more.
+_LEAST_SOFTMAX = 1 << 16
 
 
 class Decision(NamedTuple):
@@ -187,7 +188,7 @@ def _softmax(u: Tensor, dim: int) -> Tensor:
     if (
         (u.requires_grad and torch.is_grad_enabled())
         or torch.compiler.is_compiling()
-        or u.numel() + 64 * u.numel() // u.shape[dim] < _LEAST_SOFTMAX
+        or u.numel() * (1 + 64 * (dim == u.dim() - 1) / u.shape[dim]) < _LEAST_SOFTMAX
         or _route(u, u.shape[dim], None) != _backends.DIRECT
         or not (probs := _outputs.new_gradients(u))[0].is_contiguous()
     ):

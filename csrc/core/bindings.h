@@ -105,9 +105,7 @@ inline Gradient gradient(const GradientArgs& args, const LogitsArgs& input) {
   const auto& [data, strides, upstream, divisor, reject_logit] = args;
   return {pointer(data),
           layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input)),
-          per_row(upstream),
-          per_row(divisor),
-          pointer(reject_logit)};
+          per_row(upstream), per_row(divisor), pointer(reject_logit)};
 }
 
 // `Backend` is built from its Args and has reduce, forward and expand.

@@ -197,8 +197,8 @@ bool Backend::forward(const Logits* logits, const Labels& labels, const Table& t
                 }));
 }
 
-bool Backend::one_read(const Logits& logits, const Labels& labels,
-                       const Objective& objective, Losses losses, Gradient gradient) const {
+bool Backend::one_read(const Logits& logits, const Labels& labels, const Objective& objective,
+                       Losses losses, Gradient gradient) const {
   const Plan plan(logits.layout, logits.rows, logits.classes);
   const int threads = plan.threads(threads_);
   alignas(double) char divisor[sizeof(double)];

@@ -39,8 +39,7 @@ class Backend {
   void expand(const Logits&, const Labels&, const Table&, const Gradient&) const;
   // Forward and, if the gradient has data, expand, while each tile is in cache. It gives their
   // bits, and needs no table or divisor.
-  bool one_read(const Logits&, const Labels&, const Objective&, Losses,
-                Gradient) const;
+  bool one_read(const Logits&, const Labels&, const Objective&, Losses, Gradient) const;
   // The reject entry is the tail's largest or, where there is no tail, `reject`. False when a row's
   // best class is not finite, or for Chow's rule no probability.
   bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;

@@ -119,8 +119,7 @@ void Backend::expand(const Logits& logits, const Labels& labels, const Table& ta
   const Plan plan = plan_for(logits, gradient.layout);
   with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
     launch(expand_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
-           plan.blocks, plan.parts, kThreads, stream_, logits, labels, plan.shape, table,
-           gradient);
+           plan.blocks, plan.parts, kThreads, stream_, logits, labels, plan.shape, table, gradient);
   });
 }
 
