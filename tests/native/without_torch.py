@@ -28,7 +28,7 @@ for rows, width in [(37, 11), (3, 1001), (1, 40001)]:
     )
     objective, one = (0, width - 1, 0.0, (0, 0, 0.2), (0, 0, 0.0), 0, 0, False), (0, 0, 1.0)
     assert _cpu.forward(*read, rows, 0, objective, (address(loss), False, False, address(divisor)))
-    _cpu.expand(*read, (address(gradient), (width, 1), one, one, 0, 0))
+    _cpu.expand(*read, (address(gradient), (width, 1), one, one, 0))
 
     want_loss, want = 0.0, []
     for i, label in enumerate(y):
