@@ -90,7 +90,7 @@ def row_logits(
 def scaled(logits: Tensor, scale: Tensor) -> Tensor:
     """logits * scale, where a class masked with -inf stays out of the scale's gradient."""
     masked = logits == -torch.inf
-    wide = logits.masked_fill(masked, 0).to(compute_dtype(logits.dtype))
+    wide = in_compute_type(logits.masked_fill(masked, 0), logits)
     return torch.where(masked, logits.detach(), (wide * scale).to(logits.dtype))
 
 

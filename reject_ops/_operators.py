@@ -15,7 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from . import _backends
 from . import _torch_internals as internals
 from ._arguments import check_floats, check_tensor, scalar_tensor
-from ._objective import MOMENTS, PHIS, Columns, Objective, compute_dtype
+from ._objective import MOMENTS, PHIS, Columns, Objective, compute_dtype, in_compute_type
 
 # Inductor's cache is keyed on the forward graph and holds the backward formula. With this in every
 # call, a cached formula cannot outlive the source that it was traced from.
@@ -138,7 +138,7 @@ def checked_objective(
     def fraction(name: str, value: Any, *shapes: tuple[int, ...]) -> float | Tensor:
         if value.is_cpu and value.dim() == 0 and 0 <= value.item() <= 1:
             return float(value)  # as an eager call has it, to the last bit
-        return dense(name, value.to(compute_dtype(like.dtype)), like, (), *shapes)
+        return dense(name, in_compute_type(value, like), like, (), *shapes)
 
     return objective._replace(
         cost=fraction("cost", objective.cost, tuple(target.shape)),

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from . import _arguments, _backends, _fused, _ranges, _sharding, reference
-from ._objective import EXP_SUM, SHIFT, Columns, FromLogProb, Objective, Phi, compute_dtype
+from ._objective import (
+    EXP_SUM,
+    SHIFT,
+    Columns,
+    FromLogProb,
+    Objective,
+    Phi,
+    in_compute_type,
+)
 from ._rows import Rows, surely_finite, weighed, without_ignored
 
 
@@ -36,7 +44,7 @@ def probabilities(target: Tensor, shape: tuple[int, ...], dim: int, like: Tensor
 
 def _whole_rows(logits: Tensor, reject_logit: Tensor | None, anchored: bool) -> Tensor:
     """(..., K + 1) in the compute type."""
-    u = logits.to(compute_dtype(logits.dtype))
+    u = in_compute_type(logits, logits)
     if reject_logit is None:
         return u
     if anchored:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _arguments
-from ._objective import compute_dtype, row_shape
+from ._objective import in_compute_type, row_shape
 from .decisions import Decision
 from .functional import reject_loss
 from .metrics import Outcomes, sums_by_margin
@@ -72,7 +72,7 @@ def fit_temperature(
     input, target = differentiable(input), differentiable(target)
     rows = row_shape(input, dim)
     ignored = (_arguments.class_indices(target, rows, input.device) == ignore_index).unsqueeze(dim)
-    logits = differentiable(input.to(compute_dtype(input.dtype)).masked_fill(ignored, 0))
+    logits = differentiable(in_compute_type(input, input).masked_fill(ignored, 0))
 
     def cross_entropy(scale: Tensor) -> Tensor:
         u, never = _arguments.scaled(logits, scale), logits.new_full(rows, -torch.inf)

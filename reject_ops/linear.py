@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _arguments, _backends, _fused, _fused_linear, _sharding, _unfused, reference
 from ._autograd import objective_needs_grad
 from ._chunks import Layer, tiling_for
-from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype
+from ._objective import Columns, FromLogProb, Objective, Phi, compute_dtype, in_compute_type
 from ._products import is_widened
 from ._rows import Rows, without_ignored
 from .decisions import Decision, decision_from_table, predict
@@ -39,7 +39,7 @@ def _layer(input: Tensor, weight: Tensor, bias: Tensor | None, scale: float | Te
     if isinstance(scale, Tensor):  # a learnt temperature gets its gradient through these
         if scale.dim():
             raise ValueError(f"logit_scale must have no dimensions, got {tuple(scale.shape)}")
-        tensors[0] = (tensors[0].to(compute_dtype(input.dtype)) * scale).to(input.dtype)
+        tensors[0] = (in_compute_type(tensors[0], input) * scale).to(input.dtype)
         if bias is not None:
             tensors[2] = _arguments.scaled(_sharding.whole(bias)[0], scale)
     device = input.device.type

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _arguments, _ranges
 from ._backends import are_plain, can_read
-from ._objective import compute_dtype
+from ._objective import compute_dtype, in_compute_type
 from .decisions import Decision
 
 _NO_LIMIT = 1 << 62  # decisions do not say how many classes there are
@@ -60,7 +60,7 @@ def _checked(decision: Decision, target: Tensor, cost: float | Tensor) -> tuple[
 
 
 def _losses(rejected: Tensor, wrong: Tensor, cost: float | Tensor, like: Tensor) -> Tensor:
-    return torch.where(rejected, cost, wrong.to(compute_dtype(like.dtype)))
+    return torch.where(rejected, cost, in_compute_type(wrong, like))
 
 
 def zero_one_c_risk(
@@ -150,9 +150,7 @@ class RiskCoverage(NamedTuple):
 
 def sums_by_margin(margin: Tensor, *values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
     """The distinct margins, rising; and up to each, the number of rows and each value's sum."""
-    margin = (
-        margin.detach().to(compute_dtype(margin.dtype)).nan_to_num(torch.inf, torch.inf, -torch.inf)
-    )
+    margin = in_compute_type(margin.detach(), margin).nan_to_num(torch.inf, torch.inf, -torch.inf)
     # NumPy's sort is vectorised, and several times faster than PyTorch's on the CPU.
     order = torch.from_numpy(margin.numpy().argsort()) if margin.is_cpu else margin.argsort()
     cuts, sizes = margin[order].unique_consecutive(return_counts=True)

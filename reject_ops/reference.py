@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ._objective import Columns, FromLogProb, Objective, compute_dtype
+from ._objective import Columns, FromLogProb, Objective, in_compute_type
 from ._rows import Rows, surely_finite, weighed
 from ._statistics import RowStatistics, from_table
 
@@ -19,7 +19,7 @@ _SMALLEST_Q = 1e-20  # below this, GCE equals CE to the last bit
 
 def transformed(logits: Tensor, columns: Columns) -> Tensor:
     """The logits in the compute type, scaled and capped. A class masked with -inf stays so."""
-    u = logits.to(compute_dtype(logits.dtype))
+    u = in_compute_type(logits, logits)
     if columns.softcap:
         capped = (u * (columns.scale / columns.softcap)).tanh() * columns.softcap
         return torch.where(u == -torch.inf, u.detach(), capped)

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from conftest import make_backend
 from oracle import INF, NAN, pick, seeded_cases
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -131,12 +132,14 @@ def test_chow_is_the_same_for_a_float_and_a_tensor_cost(cost):
 
 @pytest.mark.parametrize("shape", [(9,), (70, 9), (3, 3001), (2, 9, 5, 7), (0, 9)])
 def test_probabilities_are_the_same_with_and_without_a_gradient(device, monkeypatch, shape):
+    backend = make_backend(device, monkeypatch)
     monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
     monkeypatch.setattr("reject_ops.decisions._LEAST_SOFTMAX", 0)
     u = torch.randn(shape, device=device) * 5
     u.view(-1)[1:2], u.view(-1)[20:21], u.view(-1)[40:41] = -torch.inf, torch.nan, torch.inf
     got, want = predict_proba(u), predict_proba(u.clone().requires_grad_())
     assert want.requires_grad and got.is_contiguous()
+    assert backend.ran("reduce", "expand")
     torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
 
 

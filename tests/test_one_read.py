@@ -2,15 +2,17 @@
 
 import pytest
 import torch
-from conftest import ONE_READ
+from conftest import EMULATED
 from oracle import assert_near, loss, problem
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import reject_loss
 
+pytestmark = pytest.mark.skipif(EMULATED, reason="CUDA reads twice")
 
-@pytest.fixture(params=ONE_READ)
+
+@pytest.fixture
 def taught():
     """Logits, targets and their gradient, once an upstream gradient of 1 is expected."""
     u, y = problem(40, 300)

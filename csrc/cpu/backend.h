@@ -42,7 +42,7 @@ class Backend {
   bool one_read(const Logits&, const Labels&, const Objective&, Losses, Gradient) const;
   // The reject entry is the tail's largest or, where there is no tail, `reject`. False when a row's
   // best class is not finite, or for Chow's rule no probability.
-  bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
+  bool decide(Logits, const PerRow& reject, Rule, const Decisions&) const;
 
  private:
   class Plan;

@@ -16,7 +16,6 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 
 using namespace reject_ops::bindings;
 using reject_ops::cpu::Backend;
-using reject_ops::cpu::Rule;
 
 bool one_read(const Backend::Args& backend, const LogitsArgs& input, const LabelsArgs& target,
               const ObjectiveArgs& goal, const LossesArgs& out,
@@ -28,9 +27,7 @@ bool one_read(const Backend::Args& backend, const LogitsArgs& input, const Label
 
 bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowArgs& reject,
             int rule, Address label, Address rejected, Address margin) {
-  reject_ops::Logits in = logits(input);
-  if (Rule(rule) != Rule::kAnchored) in.moment = reject_ops::Moment::kArgmaxAlone;
-  return Backend(backend).decide(in, per_row(reject), Rule(rule),
+  return Backend(backend).decide(logits(input), per_row(reject), reject_ops::cpu::Rule(rule),
                                  {static_cast<int64_t*>(pointer(label)),
                                   static_cast<bool*>(pointer(rejected)), pointer(margin)});
 }
