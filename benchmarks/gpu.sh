@@ -38,7 +38,7 @@ print(sysconfig.get_config_var("EXT_SUFFIX"), "sm_%d%d" % torch.cuda.get_device_
 }
 export -f build
 
-step build 90 bash -c build || exit 1
+step build 120 bash -c build || exit 1
 tests=(python -m pytest -q -rfE -p no:cacheprovider)
 step large 150 "${tests[@]}" -m slow -k cuda &
 large=$!

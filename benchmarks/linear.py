@@ -15,7 +15,7 @@ from peers import compiled, plain_loss
 from torch import Tensor
 
 from reject_ops import linear_reject_loss
-from reject_ops._torch_internals import onednn_linear
+from reject_ops._core.torch_internals import onednn_linear
 
 SHAPES = {
     "cpu": ["1024x512x32000", "256x768x128256", "16384x256x50257"],

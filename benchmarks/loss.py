@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from harness import Report, Step, medians, peak_mib, training_step
 from peers import PHIS, gpu_cross_entropies, loss_peers
 
-from reject_ops import _outputs, reject_loss
+from reject_ops import reject_loss
+from reject_ops._kernels import outputs
 
 SHAPES = {
     "cpu": ["1024x32001", "512x128257", "4096x1001", "65536x11", "8x1000001", "256x11"],
@@ -25,7 +26,7 @@ def floor(logits: torch.Tensor) -> Step:
     words = logits.detach().flatten()[: logits.numel() // 2 * 2].view(torch.float32)
     if logits.is_cuda:
         return lambda: (words.sum(), words.clone())
-    return lambda: (words.sum(), _outputs.on_huge_pages(torch.empty_like(words)).copy_(words))
+    return lambda: (words.sum(), outputs.on_huge_pages(torch.empty_like(words)).copy_(words))
 
 
 def with_changing_upstream(loss: Callable[[], torch.Tensor], leaf: torch.Tensor) -> Step:

@@ -16,7 +16,8 @@ from entry_points import decisions
 from harness import Report, Step, medians, training_step
 from peers import PHIS, compiled, loss_peers
 
-from reject_ops import RejectLoss, _backends, _native, reject_loss
+from reject_ops import RejectLoss, reject_loss
+from reject_ops._kernels import loading, native
 
 MOST_LOGITS = {"cpu": 2e7, "cuda": 5e8}
 DECISIONS = ("predict", "chow", "predict_proba", "zero_one_c_risk", "aurc")
@@ -124,8 +125,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=list(MOST_LOGITS))
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
-    if torch.backends.cpu.get_cpu_capability() == "AVX2" and not _backends.problem("cpu", None):
-        _native.instruction_set = _backends.modules["cpu"].instruction_sets().index("avx2")
+    if torch.backends.cpu.get_cpu_capability() == "AVX2" and not loading.obstacle("cpu", None):
+        native.instruction_set = loading.modules["cpu"].instruction_sets().index("avx2")
     report = Report(args.save, args.device)
     for seed in range(*args.seeds):
         case = draw(seed, args.device)

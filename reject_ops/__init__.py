@@ -1,9 +1,10 @@
 """Fused PyTorch losses for classifiers that may refuse to answer."""
 
-from ._objective import FromLogProb
-from ._statistics import RowStatistics
+from ._core.decision import Decision
+from ._core.objective import FromLogProb
+from ._core.statistics import RowStatistics
 from .calibration import fit_offset, fit_temperature
-from .decisions import Decision, Deferral, chow, predict, predict_deferral, predict_proba
+from .decisions import Deferral, chow, predict, predict_deferral, predict_proba
 from .functional import defer_loss, reject_loss, row_statistics
 from .head import RejectHead
 from .linear import linear_predict, linear_reject_loss

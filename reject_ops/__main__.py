@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import __version__, _backends, _native, reject_loss
-from ._objective import PHIS
+from . import __version__, reject_loss
+from ._core.objective import PHIS
+from ._kernels import loading, native
 
 TOLERANCE = 1e-5
 
@@ -59,7 +60,7 @@ def main() -> int:
     torch.manual_seed(0)
     failed = False
     for device in ("cpu", "cuda"):
-        reason = _backends.problem(device, None)
+        reason = loading.obstacle(device, None)
         if device == "cuda" and not torch.cuda.is_available():
             print(f"cuda: {'not built' if reason else 'built'}; PyTorch sees no GPU")
             continue
@@ -67,14 +68,14 @@ def main() -> int:
             print(f"{device}: the reference runs, since {reason}")
             failed = True
             continue
-        names = _backends.modules["cpu"].instruction_sets() if device == "cpu" else ["kernels"]
+        names = loading.modules["cpu"].instruction_sets() if device == "cpu" else ["kernels"]
         for index in reversed(range(len(names))):  # ends on the best, which is the default
-            _native.instruction_set = index
+            native.instruction_set = index
             error = worst_error(device)
             failed |= not error <= TOLERANCE
             verdict = "ok" if error <= TOLERANCE else "WRONG"
             print(f"{device} {names[index]}: {verdict}, within {error:.0e} of the reference")
-        if device == "cpu" and not _backends.modules["cpu"].threaded:
+        if device == "cpu" and not loading.modules["cpu"].threaded:
             print("cpu: built without OpenMP, so it uses one thread")
         print(f"{device} {names[0]}, {compare_speed(device)}")
     return int(failed)

@@ -5,10 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import _arguments
-from ._objective import in_compute_type, row_shape
-from .decisions import Decision
-from .functional import reject_loss
+from ._core import arguments
+from ._core.decision import Decision
+from ._core.dtypes import in_compute_type
+from ._core.objective import UNANCHORED, LossOptions
+from ._core.table import row_shape
+from ._ops import losses, sources
 from .metrics import Outcomes, sums_by_margin
 
 _MOST_LOG_TEMPERATURE = 5.0  # the likelihood of separable data rises for ever as it falls
@@ -59,7 +61,7 @@ def best_temperature(
 
 def differentiable(tensor: Tensor) -> Tensor:
     """Validation data is often made under inference mode, whose tensors autograd refuses."""
-    _arguments.check_tensor("validation data", tensor)
+    arguments.check_tensor("validation data", tensor)
     with torch.inference_mode(False):
         return tensor.clone() if tensor.is_inference() else tensor.detach()
 
@@ -68,15 +70,16 @@ def fit_temperature(
     input: Tensor, target: Tensor, *, dim: int = 1, ignore_index: int = -100
 ) -> float:
     """The T at which softmax(input / T) is likeliest. `input` holds the K class logits alone."""
-    dim = _arguments.class_dim(input, dim)
+    dim = arguments.class_dim(input, dim)
     input, target = differentiable(input), differentiable(target)
     rows = row_shape(input, dim)
-    ignored = (_arguments.class_indices(target, rows, input.device) == ignore_index).unsqueeze(dim)
+    ignored = (arguments.class_indices(target, rows, input.device) == ignore_index).unsqueeze(dim)
     logits = differentiable(in_compute_type(input, input).masked_fill(ignored, 0))
 
     def cross_entropy(scale: Tensor) -> Tensor:
-        u, never = _arguments.scaled(logits, scale), logits.new_full(rows, -torch.inf)
-        return reject_loss(u, target, 1.0, reject_logit=never, dim=dim, ignore_index=ignore_index)
+        source = sources.from_output(logits.movedim(dim, -1), logits, scale, None)
+        never, options = logits.new_full(rows, -torch.inf), LossOptions(ignore_index=ignore_index)
+        return losses.loss(losses.check_loss(source, target, 1.0, never, UNANCHORED, options))
 
     return best_temperature(cross_entropy, input.device)
 
@@ -114,14 +117,14 @@ def fit_offset(
         torch.nn.functional.pad(sums[:groups], (1, 0)) for sums in (answered, errors, saved)
     )
     if coverage is not None:
-        enough = answered / len(rows.target) >= _arguments.fraction("coverage", coverage)
+        enough = answered / len(rows.target) >= arguments.fraction("coverage", coverage)
         if not enough.any():
             raise ValueError(
                 f"coverage={coverage} is out of reach: too many margins are inf or NaN"
             )
         best = int(enough.nonzero()[0])
     elif accepted_error is not None:
-        limit = _arguments.fraction("accepted_error", accepted_error)
+        limit = arguments.fraction("accepted_error", accepted_error)
         best = int((errors / answered.clamp(min=1) <= limit).nonzero()[-1])
     else:
         best = int((errors - saved).argmin())

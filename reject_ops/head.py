@@ -1,19 +1,20 @@
 """An output layer that can reject."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from . import _arguments, _sharding, reference
-from ._objective import Columns
-from ._rows import without_ignored
-from ._torch_internals import has_hooks
+from ._core import arguments
+from ._core.decision import Decision
+from ._core.objective import CHOW, UNANCHORED, LossOptions
+from ._core.rows import without_ignored
+from ._core.tracing import is_distributed, whole
+from ._kernels.products import on_usual_rows
+from ._ops import deciding, losses
+from ._ops.class_layer import ClassLayer, like_layer
+from ._ops.sources import Source
 from .calibration import best_temperature, differentiable, fit_offset
-from .decisions import Decision, log_mass, predict
-from .functional import reject_loss
-from .linear import linear_predict, linear_reject_loss
 from .modules import LossSettings
 
 
@@ -40,7 +41,7 @@ class RejectHead(LossSettings):
         *,
         bias: bool = True,
         anchored: bool | None = None,
-        logit_scale: float = 1.0,
+        logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         scratch_bytes: int | None = None,
         device: Any = None,
@@ -69,7 +70,7 @@ class RejectHead(LossSettings):
             raise TypeError(
                 f"linear must be an nn.Linear or act as one, got {type(linear).__name__}"
             )
-        like = next(p for p in linear.parameters() if p.is_floating_point())
+        like = like_layer(linear)
         options = {"device": like.device, "dtype": like.dtype, **options}
         return cls(linear.in_features, linear.out_features, cost, linear=linear, **options)
 
@@ -86,26 +87,19 @@ class RejectHead(LossSettings):
             raise ValueError(
                 "cost does not apply to a linear head's decisions, which have learnt it"
             )
-        input, target, cost = _sharding.whole(input, target, self.cost if cost is None else cost)
-        _arguments.check_floats("input", input)
-        if input.shape[-1:] != (self.in_features,):
-            raise ValueError(f"input is shaped {tuple(input.shape)}, not (..., {self.in_features})")
-        if target is None:
-            return self._decide(input, cost).shifted(self.offset)
-        if (labels := _arguments.hidden_target(input, target)) is not None:
-            input = without_ignored(input, labels, self.ignore_index)
-            if isinstance(cost, Tensor) and cost.dim():
-                cost = _arguments.row_fractions("cost", cost, tuple(labels.shape), input)
-                cost = torch.where(labels == self.ignore_index, 0, cost)
-        reject = self._reject_term(input, cost)
-        return self._loss(input, target, cost, reject, self.anchored, 1.0, **self.options())
+        input, cost = whole(input), self.cost if cost is None else cost
+        if target is not None:
+            return self._loss(input, target, cost)
+        decision = self._decide(input, cost)
+        return decision.shifted(self.offset) if self.offset else decision
 
     def confidence(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The best class's probability at the fitted temperature, and that class."""
         self._check_unsharded()
-        zero = input.new_zeros(input.shape[:-1])
-        label, _, surprise = self._predict(input, zero, anchored=True)
-        return (-surprise).exp(), label
+        with torch.no_grad(), self._class_layer().source(whole(input)) as source:
+            call = deciding.check_summary(self._heated(source), self.backend)
+        summary = deciding.summarise(call)
+        return summary.log_odds.sigmoid(), summary.label
 
     def calibrate(
         self,
@@ -123,17 +117,24 @@ class RejectHead(LossSettings):
         """
         self._check_unsharded()
         cost, target = self.cost if cost is None else cost, differentiable(target)
-        target = _arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
+        target = arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
         input = differentiable(without_ignored(input, target, self.ignore_index))
         never = differentiable(input.new_full(input.shape[:-1], -torch.inf))
-        options = {"ignore_index": self.ignore_index, "backend": self.backend}
+        options = LossOptions(ignore_index=self.ignore_index, backend=self.backend)
+
+        def cross_entropy(scale: Tensor) -> Tensor:
+            layer = self._class_layer()._replace(logit_scale=self.logit_scale * scale)
+            with layer.source(input) as source:
+                call = losses.check_loss(source, target, 1.0, never, UNANCHORED, options)
+            return losses.loss(call)
+
         previous = self.temperature
         learning = [p for p in self.parameters() if p.requires_grad]
         try:
             self.requires_grad_(False)  # spares each trial the weight's gradient
             if self.anchored:  # a linear head's decisions do not depend on it
                 self.temperature = best_temperature(
-                    lambda scale: self._loss(input, target, 1.0, never, False, scale, **options),
+                    cross_entropy,
                     input.device,
                     loss_scale=target.numel(),
                 )
@@ -161,83 +162,58 @@ class RejectHead(LossSettings):
         self.temperature, self.offset = state.tolist()
 
     def _check_unsharded(self) -> None:
-        if _sharding.is_distributed(self.reject.weight):
+        if is_distributed(self.reject.weight):
             raise RuntimeError(
                 "FSDP gathers the weights only around forward: register this method with "
                 "torch.distributed.fsdp.register_fsdp_forward_method"
             )
 
-    def _reject_term(self, input: Tensor, cost: float | Tensor) -> Tensor:
-        term = self.reject(input).squeeze(-1)
-        if not self.anchored:
-            return term
-        # Under CE this term's optimum is 0. Scaled down, it is not thrown far by Adam's steps.
-        anchor = log_mass(cost, tuple(term.shape), term)
-        if self.label_smoothing:  # which gives the reject entry this much even at a cost of 1
-            anchor = anchor.clamp(min=math.log(self.label_smoothing / (self.num_classes + 1)))
-        return term.to(anchor.dtype) * self.in_features**-0.5 + anchor
-
-    def _layer_options(self, scale: float | Tensor) -> dict[str, Any]:
-        return {
-            "linear_bias": self.linear.bias,
-            "logit_scale": self.logit_scale * scale,
-            "softcap": self.softcap,
-            "scratch_bytes": self.scratch_bytes,
-        }
-
-    def _is_bare(self) -> bool:
-        """False for a layer with an adapter or hooks, which must be called to take part."""
-        linear = self.linear
-        return (
-            type(linear).forward is nn.Linear.forward
-            and "forward" not in linear.__dict__
-            and not has_hooks(linear)
+    def _class_layer(self) -> ClassLayer:
+        return ClassLayer(
+            self.linear,
+            self.in_features,
+            self.num_classes,
+            self.logit_scale,
+            self.softcap,
+            self.scratch_bytes,
         )
 
-    def _logits(self, input: Tensor, scale: float | Tensor) -> Tensor:
-        logits = self.linear(input)
-        if logits.shape[-1] != self.num_classes:
-            raise ValueError(
-                f"the wrapped layer returned {logits.shape[-1]} of its {self.num_classes} logits; "
-                "a tensor-parallel one must return a DTensor (use_local_output=False)"
-            )
-        if isinstance(scale, Tensor):
-            logits, scale = _arguments.scaled(logits, scale), 1.0
-        if self.softcap or self.logit_scale * scale != 1:
-            columns = Columns(-1, 0, "none", 0, 0, self.logit_scale * scale, self.softcap or 0.0)
-            logits = reference.transformed(logits, columns)
-        return logits
+    def _reject_logit(self, input: Tensor, cost: float | Tensor, weight: float = 1) -> Tensor:
+        like = next(self.reject.parameters(), input)  # a quantised class layer takes any dtype
+        term = on_usual_rows(self.reject, input.to(like.dtype)).squeeze(-1)
+        if not self.anchored:
+            return term
+        # This term's optimum is near 0. Scaled down, it is not thrown far by Adam's steps.
+        anchor = arguments.log_mass(cost, tuple(term.shape), term)
+        return term.to(anchor.dtype) * (weight * self.in_features**-0.5) + anchor
 
-    def _loss(
-        self,
-        input: Tensor,
-        target: Tensor,
-        cost: float | Tensor,
-        reject: Tensor,
-        anchored: bool,
-        scale: float | Tensor,
-        **options: Any,
-    ) -> Tensor:
-        options.update(reject_logit=reject, anchored=anchored)
-        if not self._is_bare():
-            return reject_loss(self._logits(input, scale), target, cost, dim=-1, **options)
-        options.update(self._layer_options(scale))
-        return linear_reject_loss(input, self.linear.weight, target, cost, **options)
+    def _loss(self, input: Tensor, target: Tensor, cost: float | Tensor) -> Tensor:
+        layer = self._class_layer()
+        with layer.checks(input):
+            arguments.check_tensor("target", target)
+            if not target.is_floating_point():
+                target = arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
+                input = without_ignored(input, target, self.ignore_index)
+                if isinstance(cost, Tensor) and cost.dim():
+                    cost = arguments.row_fractions("cost", cost, tuple(target.shape), input)
+                    cost = torch.where(target == self.ignore_index, 0, cost)
+        with layer.source(input) as source:
+            # GCE and MAE would trade the term against overconfidence, so they leave it at 0.
+            reject = self._reject_logit(input, cost, weight=self.phi not in ("gce", "mae"))
+            anchor = CHOW if self.anchored else UNANCHORED
+            call = losses.check_loss(source, target, cost, reject, anchor, self.options())
+        return losses.loss(call)
 
-    @torch.no_grad()
-    def _decide(self, input: Tensor, cost: float | Tensor) -> Decision:
-        return self._predict(input, self._reject_term(input, cost), self.anchored)
-
-    @torch.no_grad()
-    def _predict(self, input: Tensor, reject: Tensor, anchored: bool) -> Decision:
+    def _heated(self, source: Source) -> Source:
         temperature: float | Tensor = self.temperature
         if torch.compiler.is_dynamo_compiling() and temperature != 1:  # or each fit recompiles
-            temperature = _arguments.scalar_tensor(temperature, input)
-        scale = 1 / temperature
-        if not self._is_bare():
-            return predict(
-                self._logits(input, scale), reject_logit=reject, anchored=anchored, dim=-1
+            temperature = arguments.scalar_tensor(temperature, source.like)
+        return source.heated(temperature)
+
+    def _decide(self, input: Tensor, cost: float | Tensor) -> Decision:
+        with torch.no_grad(), self._class_layer().source(input) as source:
+            reject = self._reject_logit(input, cost)
+            call = deciding.check_prediction(
+                self._heated(source), reject, self.anchored, self.backend
             )
-        options = self._layer_options(scale)
-        options.update(reject_logit=reject, anchored=anchored, backend=self.backend)
-        return linear_predict(input, self.linear.weight, **options)
+        return deciding.decide(call)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _arguments, _ranges
-from ._backends import are_plain, can_read
-from ._objective import compute_dtype, in_compute_type
-from .decisions import Decision
+from ._core import arguments, ranges
+from ._core.decision import Decision
+from ._core.dtypes import compute_dtype, in_compute_type
+from ._core.tracing import are_plain, can_read
 
 _NO_LIMIT = 1 << 62  # decisions do not say how many classes there are
 
@@ -35,10 +35,10 @@ class Outcomes(NamedTuple):
         if target.numel() and not (ignore_index < 0 <= int(target.amin())):
             counted = (rows[3] != ignore_index).nonzero()[:, 0]
             rows = [tensor[counted] for tensor in rows]
-            _ranges.check(rows[3], "target", _NO_LIMIT)
+            ranges.check(rows[3], "target", _NO_LIMIT)
         if isinstance(cost, Tensor):
             cost = rows.pop()
-            _ranges.check(cost, "cost", 1)
+            ranges.check(cost, "cost", 1)
         return Outcomes(rows[0], rows[1], rows[2], rows[3], cost)
 
     @property
@@ -55,8 +55,8 @@ def _checked(decision: Decision, target: Tensor, cost: float | Tensor) -> tuple[
             f"decision must be a Decision, as from predict, got {type(decision).__name__}"
         )
     shape = tuple(decision.label.shape)
-    target = _arguments.class_indices(target, shape, decision.label.device)
-    return target, _arguments.row_fractions("cost", cost, shape, decision.margin)
+    target = arguments.class_indices(target, shape, decision.label.device)
+    return target, arguments.row_fractions("cost", cost, shape, decision.margin)
 
 
 def _losses(rejected: Tensor, wrong: Tensor, cost: float | Tensor, like: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def zero_one_c_risk(
             errors = np.count_nonzero((label.numpy() != labels) > refused)
             risk = (cost * int(np.count_nonzero(refused)) + int(errors)) / labels.size
             return margin.new_full((), risk, dtype=compute_dtype(margin.dtype))
-    target = _ranges.checked_target(target, _NO_LIMIT + 1, ignore_index, cost)
+    target = ranges.checked_target(target, _NO_LIMIT + 1, ignore_index, cost)
     counted = target != ignore_index
     losses = _losses(rejected, label != target, cost, margin)
     return torch.where(counted, losses, 0).sum() / counted.sum()
@@ -96,7 +96,7 @@ def accepted_error(decision: Decision, target: Tensor, *, ignore_index: int = -1
 
 def class_counts(rows: Outcomes, num_classes: int) -> Tensor:
     """(num_classes, 2): each true class's answers, then its refusals."""
-    _ranges.check(rows.target, "target", num_classes - 1)
+    ranges.check(rows.target, "target", num_classes - 1)
     return rows.rejected.add(rows.target, alpha=2).bincount(minlength=2 * num_classes).view(-1, 2)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _arguments
-from ._objective import Phi
-from ._torch_internals import KeepsBufferDtypes
+from ._core import arguments
+from ._core.dtypes import in_compute_type
+from ._core.objective import LossOptions, Phi
+from ._core.torch_internals import KeepsBufferDtypes
 from .functional import reject_loss
 
 
@@ -31,30 +32,30 @@ class LossSettings(KeepsBufferDtypes):
         backend: str = "auto",
     ) -> None:
         super().__init__()
-        _arguments.check_choices(phi, q, reduction, label_smoothing)
-        _arguments.check_backend(backend)
+        arguments.check_choices(phi, q, reduction, label_smoothing)
+        arguments.check_backend(backend)
         self.phi, self.ignore_index, self.reduction = phi, ignore_index, reduction
         self.label_smoothing, self.backend = label_smoothing, backend
         for name, value in (("cost", cost), ("q", q), ("class_weight", weight)):
             if isinstance(value, torch.nn.Parameter) or (value is None and name != "cost"):
                 setattr(self, name, value)
-            elif isinstance(value, Tensor):
-                self.register_buffer(name, value)
+            elif isinstance(value, Tensor):  # loaders cast what was stored to the buffer's dtype
+                self.register_buffer(name, in_compute_type(value, value))
             elif name == "class_weight":
                 raise TypeError(f"weight must be a tensor, got {type(value).__name__}")
             else:
-                setattr(self, name, _arguments.fraction(name, value))  # type: ignore[arg-type]
+                setattr(self, name, arguments.fraction(name, value))  # type: ignore[arg-type]
 
-    def options(self) -> dict[str, Any]:
-        return {
-            "phi": self.phi,
-            "q": self.q,
-            "weight": self.class_weight,
-            "ignore_index": self.ignore_index,
-            "reduction": self.reduction,
-            "label_smoothing": self.label_smoothing,
-            "backend": self.backend,
-        }
+    def options(self) -> LossOptions:
+        return LossOptions(
+            phi=self.phi,
+            q=self.q,
+            weight=self.class_weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            backend=self.backend,
+        )
 
     def extra_repr(self) -> str:
         return f"cost={self.cost}, phi={self.phi!r}"
@@ -63,13 +64,17 @@ class LossSettings(KeepsBufferDtypes):
 class RejectLoss(LossSettings):
     """`reject_loss` as a module. It takes that function's options, except `reject_logit`."""
 
-    anchored = False  # for a module that was pickled without it
-
     def __init__(
-        self, cost: float | Tensor, *, anchored: bool = False, dim: int = 1, **options: Any
+        self,
+        cost: float | Tensor,
+        *,
+        anchored: bool = False,
+        dim: int = 1,
+        inplace: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__(cost, **options)
-        self.anchored, self.dim = anchored, dim
+        self.anchored, self.dim, self.inplace = anchored, dim, inplace
 
     def forward(
         self,
@@ -87,5 +92,6 @@ class RejectLoss(LossSettings):
             reject_logit=reject_logit,
             anchored=self.anchored,
             dim=self.dim,
-            **self.options(),
+            inplace=self.inplace,
+            **self.options()._asdict(),
         )

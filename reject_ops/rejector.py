@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _arguments
-from ._torch_internals import KeepsBufferDtypes
+from ._core import arguments
+from ._core.arguments import log_mass
+from ._core.decision import Decision, decide
+from ._core.torch_internals import KeepsBufferDtypes
 from .calibration import differentiable, minimise
-from .decisions import Decision, decide, log_mass
 
 _FOLDS = 4
 # Ridge penalties on the standardised hidden state, tried in turn. The first leaves it out.
@@ -55,8 +56,8 @@ class CorrectnessRejector(KeepsBufferDtypes):
         self.register_buffer("bias", torch.zeros((), device=device))
 
     def _check(self, hidden: Tensor, confidence: Tensor) -> None:
-        _arguments.check_floats("hidden", hidden, self.weight.device)
-        _arguments.check_floats("confidence", confidence, self.weight.device)
+        arguments.check_floats("hidden", hidden, self.weight.device)
+        arguments.check_floats("confidence", confidence, self.weight.device)
         expected = (*confidence.shape, len(self.weight) - _CONFIDENCE_FEATURES)
         if hidden.shape != expected:
             raise ValueError(f"hidden is shaped {tuple(hidden.shape)}; it must be {expected}")
@@ -66,7 +67,7 @@ class CorrectnessRejector(KeepsBufferDtypes):
     ) -> Decision:
         """`confidence, label` are as from `probs.max(-1)` or `RejectHead.confidence`."""
         self._check(hidden, confidence)
-        label = _arguments.class_indices(label, tuple(confidence.shape), hidden.device)
+        label = arguments.class_indices(label, tuple(confidence.shape), hidden.device)
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             odds = _features(hidden, confidence) @ self.weight.float() + self.bias
             return decide(label, log_mass(cost, tuple(odds.shape), odds) - F.logsigmoid(odds))
@@ -77,7 +78,7 @@ class CorrectnessRejector(KeepsBufferDtypes):
         Cross-validation over runs of consecutive rows chooses how far to trust the hidden state.
         """
         self._check(hidden, confidence)
-        _arguments.check_tensor("right", right, hidden.device)
+        arguments.check_tensor("right", right, hidden.device)
         if right.dtype != torch.bool or right.shape != confidence.shape or right.numel() < _FOLDS:
             raise ValueError(
                 f"right must be bool and shaped {tuple(confidence.shape)}, with {_FOLDS} rows or "

@@ -11,7 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from . import metrics
-from .decisions import Decision
+from ._core.decision import Decision
 from .metrics import Outcomes
 
 

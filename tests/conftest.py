@@ -5,22 +5,23 @@ import pytest
 import torch
 
 import reject_ops
-from reject_ops import _backends, _chunks, _native, _one_read, decisions
+from reject_ops._kernels import chunks, loading, native
+from reject_ops._ops import deciding, one_read
 
 # Set by native/check.py: a folder of sanitized modules, and "1" to send CPU tensors to its _cuda.
 if folder := os.environ.get("REJECT_OPS_TEST_MODULES"):
     reject_ops.__path__.insert(0, folder)
 EMULATED = os.environ.get("REJECT_OPS_TEST_EMULATE_CUDA") == "1"
 
-if reason := _backends.problem("cpu", None):
+if reason := loading.obstacle("cpu", None):
     pytest.exit(f"the kernels under test were not built: {reason}", returncode=1)
-INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else _backends.modules["cpu"].instruction_sets()
+INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else loading.modules["cpu"].instruction_sets()
 if EMULATED:
-    assert not _backends.problem("cuda", None)
-    _native._launch = lambda kernel, like, *args: _native.launch_on_stream(kernel, like, 0, *args)
-    _one_read.applies = lambda _: False
-    decisions._decides_natively = lambda *_: False
-    _chunks.CPU_TILING = _chunks.GPU_TILING._replace(classes=2048)
+    assert not loading.obstacle("cuda", None)
+    native._launch = lambda kernel, like, *args: native.launch_on_stream(kernel, like, 0, *args)
+    one_read.applies = lambda _: False
+    deciding.decides_natively = lambda *_: False
+    chunks.CPU_TILING = chunks.GPU_TILING._replace(classes=2048)
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle OpenMP threads spin, which starves other workers
     torch.set_num_threads(1)
@@ -46,13 +47,14 @@ class Backend:
 
 
 def make_backend(which, monkeypatch):
-    launches, launch = [], _native._launch
-    monkeypatch.setattr(_native, "_launch", lambda *args: launches.append(args[0]) or launch(*args))
+    launches, launch = [], native._launch
+    monkeypatch.setattr(native, "_launch", lambda *args: launches.append(args[0]) or launch(*args))
     if which in INSTRUCTION_SETS:
-        monkeypatch.setattr(_native, "instruction_set", INSTRUCTION_SETS.index(which))
-    one_read = which.endswith("one-read")
+        monkeypatch.setattr(native, "instruction_set", INSTRUCTION_SETS.index(which))
     name = "reference" if which == "reference" else "fused"
-    return Backend(name, "cuda" if which.startswith("cuda") else "cpu", launches, one_read)
+    return Backend(
+        name, "cuda" if which.startswith("cuda") else "cpu", launches, "one-read" in which
+    )
 
 
 @pytest.fixture(params=["reference", *INSTRUCTION_SETS, CUDA, *ONE_READ])
@@ -79,9 +81,9 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def nothing_is_expected_from_other_tests(monkeypatch):
-    monkeypatch.setattr(_one_read, "expectation", _one_read.Expectation())
+    monkeypatch.setattr(one_read, "expectation", one_read.Expectation())
 
 
 @pytest.fixture(autouse=True)
 def small_layers_take_the_chunk_loop(monkeypatch):
-    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", -1)
+    monkeypatch.setattr("reject_ops._ops.routes._FEW_LOGITS", -1)

@@ -123,7 +123,7 @@ def collectives(mesh):
         with CommDebugMode() as backward:
             torch.autograd.grad(value, (u, x, w), allow_unused=True)
         counts = forward.get_total_counts(), backward.get_total_counts()
-        assert counts == (1, in_backward), (forward.get_comm_counts(), backward.get_comm_counts())
+        assert counts == (2, in_backward), (forward.get_comm_counts(), backward.get_comm_counts())
 
 
 def errors(mesh):

@@ -1,6 +1,7 @@
 """The formula in float64, written apart from the package, and comparisons with it."""
 
 import functools
+import math
 import random
 import subprocess
 import sys
@@ -69,6 +70,34 @@ def linear_loss(
     input = torch.where((target != options.get("ignore_index", -100))[..., None], input, 0)
     z = linear_logits(input, linear_weight, linear_bias, logit_scale, softcap)
     return loss(z, target, cost, dim=-1, **options)
+
+
+def head_loss(head, x, y, cost):
+    """An anchored head's loss, from its parameters."""
+    own = {name: p.cpu().double() for name, p in head.named_parameters()}
+    options = head.options()._asdict()
+    del options["backend"]
+    counted = y != head.ignore_index
+    x = torch.where(counted[..., None], x.double(), 0)
+    scale = own.get("logit_scale", head.logit_scale)
+    z = linear_logits(x, own["linear.weight"], own.get("linear.bias"), scale, head.softcap)
+    mass = torch.where(counted, 1 - torch.as_tensor(cost, dtype=torch.float64), 1)
+    term = (x @ own["reject.weight"][0] + own["reject.bias"]) / head.in_features**0.5
+    if head.phi in ("gce", "mae"):
+        q = 1.0 if head.phi == "mae" else 0.7 if head.q is None else float(head.q)
+        row = torch.cat([z.log_softmax(-1), (0 * term + mass.log())[..., None]], -1)
+        return loss(row / (1 - q if q < 1 else 0.5), y, cost, dim=-1, **options)
+    if head.phi != "ce":
+        return loss(z, y, cost, reject_logit=term + mass.log(), anchored=True, dim=-1, **options)
+    weight = torch.ones(z.shape[-1]).double() if options["weight"] is None else options["weight"]
+    z, y, weight = z.reshape(-1, z.shape[-1]), y.flatten(), weight.cpu().double()
+    shared = {"weight": weight, "label_smoothing": head.label_smoothing, "reduction": "none"}
+    classes, odds = F.cross_entropy(z, y, **shared), (term + mass.log()).flatten()
+    total = F.cross_entropy(z.detach() * 0, y, **shared) / math.log(z.shape[-1])
+    losses = classes - total * (F.logsigmoid(-odds) + mass.flatten() * F.logsigmoid(odds))
+    if head.reduction == "none":
+        return losses.view(counted.shape)
+    return losses.sum() / (weight[y[counted.flatten()]].sum() if head.reduction == "mean" else 1)
 
 
 def seeded_cases(count):

@@ -6,8 +6,10 @@ from oracle import PHIS, REDUCTIONS, assert_near, problem
 from torch.autograd import gradcheck, gradgradcheck
 
 from reject_ops import linear_reject_loss, reject_loss, row_statistics
-from reject_ops._objective import Columns, Objective
-from reject_ops._operators import spread
+from reject_ops._core.objective import Objective
+from reject_ops._core.table import Columns
+from reject_ops._kernels.native import Task
+from reject_ops._ops.packing import pack_columns, pack_task
 
 ops = torch.ops.reject_ops
 
@@ -99,17 +101,23 @@ def operator_calls(device, dtype=torch.float32, reduction="mean"):
     u, y = (t.to(device) for t in problem(4, 5, dtype))
     x, w = u[:, :3].clone(), torch.randn(6, 3, dtype=dtype, device=device)
     table, columns = torch.randn(5, 4, device=device), Columns(1, 1, "none", -100)
-    objective = spread(Objective("gce", 0.2, 0.7, None, -100, reduction, 0.0), u)
+    task = pack_task(Task(y, None, columns, Objective("gce", 0.2, 0.7, None, -100, reduction, 0.0)))
     logits, early = u.t().contiguous().t(), [reduction != "none"] * 2 + [False]
-    layer = (x.clone().requires_grad_(), w.clone().requires_grad_(), None, y, 1 << 20)
+    columns, layer = pack_columns(columns), (x, w, None, 1 << 20)
+    learnt = (x.clone().requires_grad_(), w.clone().requires_grad_(), None, 1 << 20)
     return {
-        "loss": (logits.clone().requires_grad_(), y, None, *columns, *objective),
-        "reduce": (logits.clone().requires_grad_(), y, *columns),
+        "loss": (logits, *task),
+        "reduce": (logits, y, *columns),
         "expand": (logits, y, table, table[0], None, *columns),
-        "linear_loss": (*layer, None, early, *columns, *objective),
-        "linear_reduce": (*layer, *columns),
-        "linear_expand": (x, w, None, y, 1 << 20, table, None, None, [True, True, False], *columns),
+        "linear_loss": (*layer, early, *task),
+        "linear_reduce": (*layer, y, *columns),
+        "linear_expand": (*layer, [True, True, False], y, table, None, None, *columns),
+        "differentiable_loss": (logits.clone().requires_grad_(), False, *task),
+        "statistics": (logits.clone().requires_grad_(), y, False, *columns),
+        "differentiable_linear_loss": (*learnt, *task),
+        "linear_statistics": (*learnt, y, *columns),
         "require": (y, "target", 5),
+        "forbid": (y < 0, "message"),
     }
 
 
@@ -122,13 +130,13 @@ def test_opcheck(device, name, dtype, reduction):
     assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", list(operator_calls("cpu"))[:-1])
+@pytest.mark.parametrize("name", list(operator_calls("cpu"))[:-2])
 def test_operators_check_what_the_kernels_trust(name):
     good = operator_calls("cpu")[name]
     tensors = [i for i, value in enumerate(good) if isinstance(value, torch.Tensor) and value.dim()]
     for i in tensors:
         for bad in (good[i].detach()[..., :1], good[i].detach().short()):
-            if name in ("reduce", "expand") and i == 0 and bad.is_floating_point():
+            if name in ("reduce", "expand", "statistics") and i == 0 and bad.is_floating_point():
                 continue  # a shard may hold the reject column alone
             with pytest.raises((ValueError, TypeError, IndexError, RuntimeError)):
                 getattr(ops, name)(*good[:i], bad, *good[i + 1 :])

@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import reject_ops
 from reject_ops import FromLogProb, RejectHead, RejectLoss, linear_reject_loss, reject_loss
-from reject_ops._operators import REVISION
+from reject_ops._ops.operators import REVISION
 
 
 @pytest.fixture(autouse=True)

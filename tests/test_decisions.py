@@ -19,7 +19,7 @@ from reject_ops import (
     ramp,
     zero_one_c_risk,
 )
-from reject_ops.decisions import decide
+from reject_ops._core.decision import decide
 
 
 @pytest.mark.parametrize("copies", [1, 3000])
@@ -133,20 +133,18 @@ def test_chow_is_the_same_for_a_float_and_a_tensor_cost(cost):
 @pytest.mark.parametrize("shape", [(9,), (70, 9), (3, 3001), (2, 9, 5, 7), (0, 9)])
 def test_probabilities_are_the_same_with_and_without_a_gradient(device, monkeypatch, shape):
     backend = make_backend(device, monkeypatch)
-    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
-    monkeypatch.setattr("reject_ops.decisions._LEAST_SOFTMAX", 0)
+    monkeypatch.setattr("reject_ops._ops.softmax._LEAST_LOGITS", 0)
     u = torch.randn(shape, device=device) * 5
     u.view(-1)[1:2], u.view(-1)[20:21], u.view(-1)[40:41] = -torch.inf, torch.nan, torch.inf
     got, want = predict_proba(u), predict_proba(u.clone().requires_grad_())
     assert want.requires_grad and got.is_contiguous()
-    assert backend.ran("reduce", "expand")
+    assert backend.ran("reduce", "expand") == (device == "cpu")
     torch.testing.assert_close(got, want, rtol=1e-5, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("anchored", [False, True])
 @pytest.mark.parametrize("row", [[-torch.inf] * 2, [1.0, torch.nan], [torch.inf, 1.0]])
-def test_a_broken_row_is_decided_alike_on_every_route(device, monkeypatch, row, anchored):
-    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
+def test_a_broken_row_is_decided_alike_on_every_route(device, row, anchored):
     u, reject = (
         torch.tensor([row, row], device=device),
         torch.tensor([0, -torch.inf], device=device),

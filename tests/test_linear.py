@@ -19,7 +19,8 @@ from oracle import (
     seeded_cases,
 )
 
-from reject_ops import FromLogProb, _chunks, linear_predict, linear_reject_loss, predict
+from reject_ops import FromLogProb, linear_predict, linear_reject_loss, predict
+from reject_ops._kernels import chunks
 
 
 def layer(rows=9, features=7, classes=12, dtype=torch.float32):
@@ -37,9 +38,9 @@ def gradients(backend, x, w, y, upstream=1.0, **options):
 def small_tiles(monkeypatch):
     """Makes small layers span several tiles."""
     for name in ("CPU_TILING", "GPU_TILING"):
-        tiling = getattr(_chunks, name)
+        tiling = getattr(chunks, name)
         monkeypatch.setattr(
-            _chunks, name, tiling._replace(classes=8, alignment=min(tiling.alignment, 4))
+            chunks, name, tiling._replace(classes=8, alignment=min(tiling.alignment, 4))
         )
 
 
@@ -48,19 +49,19 @@ def multiplies(monkeypatch):
     """The sizes of the matrix products that the chunk loop makes."""
     sizes = []
     for name in ("write_product", "add_product"):
-        original = getattr(_chunks, name)
+        original = getattr(chunks, name)
 
         def counting(out, left, right, *bias, product=original):
             sizes.append(left.numel() * right.shape[1])
             product(out, left, right, *bias)
 
-        monkeypatch.setattr(_chunks, name, counting)
+        monkeypatch.setattr(chunks, name, counting)
     return sizes
 
 
 @seeded_cases(250)
 def test_any_shape_and_options(backend, small_tiles, monkeypatch):
-    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", pick(-1, 1 << 15))
+    monkeypatch.setattr("reject_ops._ops.routes._FEW_LOGITS", pick(-1, 1 << 15))
     rows, classes, dtype = (
         pick((), (5,), (3, 7)),
         pick(2, 7, 8, 9, 16, 70),
@@ -89,7 +90,7 @@ def test_any_shape_and_options(backend, small_tiles, monkeypatch):
 def any_processor(request, monkeypatch):
     """Each choice of matrix products, whichever this machine would make."""
     for name in ("_HAS_AVX512", "_HAS_BFLOAT16"):
-        monkeypatch.setattr(f"reject_ops._products.{name}", request.param)
+        monkeypatch.setattr(f"reject_ops._kernels.products.{name}", request.param)
 
 
 @pytest.mark.usefixtures("any_processor")
@@ -144,7 +145,7 @@ def test_float16_keeps_what_the_loss_scale_saves(default_backend):
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("few_logits", [-1, 1 << 15])
 def test_an_ignored_row_reaches_nothing(backend, monkeypatch, poison, reduction, few_logits):
-    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", few_logits)
+    monkeypatch.setattr("reject_ops._ops.routes._FEW_LOGITS", few_logits)
     x, w, y = layer()
     reject = torch.randn(9)
     x[2], reject[2], y[2] = poison, poison, -100
@@ -205,7 +206,7 @@ def test_no_grad_and_ignored_rows_cost_no_products(multiplies):
     y[3:] = -100
     with torch.no_grad():
         linear_reject_loss(x.requires_grad_(), w.requires_grad_(), y, 0.2)
-    assert sum(multiplies) == (3 if _chunks.CPU_TILING.drops_ignored else 9) * 7 * 13
+    assert sum(multiplies) == (3 if chunks.CPU_TILING.drops_ignored else 9) * 7 * 13
 
 
 def test_a_function_of_log_p_takes_three_products(multiplies):
@@ -302,7 +303,7 @@ def test_autocast_around_a_second_order_backward_changes_nothing():
 
 @pytest.mark.parametrize("few_logits", [-1, 1 << 15])
 def test_an_anchored_row_of_huge_logits_equals_a_zero_row(default_backend, monkeypatch, few_logits):
-    monkeypatch.setattr("reject_ops.linear._FEW_LOGITS", few_logits)
+    monkeypatch.setattr("reject_ops._ops.routes._FEW_LOGITS", few_logits)
     device, options = default_backend.device, {"anchored": True, "backend": default_backend.name}
     x, w, y = (t.to(device) for t in (torch.zeros(3, 2), torch.zeros(5, 2), torch.arange(3)))
     options["reject_logit"] = torch.full((3,), -0.3, device=device)

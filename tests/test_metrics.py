@@ -8,7 +8,7 @@ from pytest import approx
 import reject_ops
 from reject_ops import Decision, predict, report, risk_coverage, zero_one_c_risk
 from reject_ops import torchmetrics as streaming
-from reject_ops.decisions import decide
+from reject_ops._core.decision import decide
 
 # Right; right and wrong, tied; wrong and rejected; ignored.
 DECISION = decide(torch.tensor([0, 1, 1, 0, 0]), torch.tensor([-3.0, -1, -1, 2, 0]))

@@ -32,7 +32,7 @@ def test_any_run_of_upstream_gradients_is_followed(taught):
 def test_the_gradient_made_in_forward_is_the_one_returned(taught):
     u, y, _ = taught
     value = reject_loss(u, y, 0.2)
-    value.grad_fn.early.gradients[0].fill_(7)
+    value.grad_fn.guess.gradients[0].fill_(7)
     assert (torch.autograd.grad(value, u)[0] == 7).all()
 
 
@@ -48,14 +48,14 @@ def test_a_retained_graph_gives_fresh_gradients(taught):
 def test_of_many_losses_only_one_holds_a_gradient(taught):
     u, y, want = taught
     values = [reject_loss(u, y, 0.2) for _ in range(3)]
-    assert [value.grad_fn.early is not None for value in values] == [True, False, False]
+    assert [value.grad_fn.guess is not None for value in values] == [True, False, False]
     assert_near(torch.autograd.grad(sum(values), u)[0], 3 * want)
 
 
 def test_a_checkpoint_holds_no_gradient(taught):
     u, y, want = taught
     value = checkpoint(reject_loss, u, y, 0.2, use_reentrant=False)
-    assert value.grad_fn.early is None
+    assert value.grad_fn.guess is None
     assert_near(torch.autograd.grad(value, u)[0], want)
 
 

@@ -7,7 +7,9 @@ import torch
 from oracle import DTYPES, PHIS, REDUCTIONS, assert_near, check, moved, pick, problem, seeded_cases
 
 from reject_ops import predict, reject_loss
-from reject_ops._objective import Columns
+from reject_ops._core.table import Columns
+from reject_ops._ops import routes
+from reject_ops._ops.packing import pack_columns
 
 # Where a vector, a pack, a block, a thread group or a part ends, on some backend.
 BOUNDARIES = [2, 4, 8, 16, 32, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768]
@@ -80,9 +82,8 @@ def test_any_layout_and_options(backend):
 
 @seeded_cases(150)
 def test_decisions_on_any_layout(backend, monkeypatch):
-    monkeypatch.setattr("reject_ops.decisions._FEWEST_ON_GPU", 0)
     if backend.name == "reference":
-        monkeypatch.setattr("reject_ops.decisions.MOST_INDEXED", 0)
+        monkeypatch.setattr("reject_ops._ops.routes._engine", lambda *_: routes.REFERENCE)
     u, dim = random_layout()
     decision = predict(moved(u, backend.device), dim=dim - u.dim())
     best, label = u.double().narrow(dim, 0, u.shape[dim] - 1).max(dim)
@@ -158,6 +159,8 @@ def test_the_last_of_billions_of_logits(device, rows):
 def test_an_empty_shard(backend, rows, strides, dtype):
     u = torch.empty_strided((rows, 0), strides, dtype=dtype, device=backend.device).requires_grad_()
     y = torch.zeros(rows, dtype=torch.long, device=backend.device)
-    table = torch.ops.reject_ops.reduce(u, y, *Columns(1, 0, "none", -100, first_class=5))
+    table = torch.ops.reject_ops.statistics(
+        u, y, False, *pack_columns(Columns(1, 0, "none", -100, first_class=5))
+    )
     assert not table[1:].any()
     assert torch.autograd.grad(table.sum(), u)[0].shape == u.shape

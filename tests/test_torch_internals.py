@@ -8,14 +8,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from reject_ops import _torch_internals as internals
+from reject_ops._core import torch_internals as internals
 
 
 def test_private_names_are_in_one_file():
-    sources = Path(internals.__file__).parent.glob("*.py")
+    sources = Path(internals.__file__).parents[1].rglob("*.py")
     private = re.compile(r"\b(torch|nn)(\.\w+)*\._[a-zA-Z]|ops\.mkldnn")
     assert [path.name for path in sources if private.search(path.read_text())] == [
-        "_torch_internals.py"
+        "torch_internals.py"
     ]
 
 
@@ -36,9 +36,19 @@ def test_dispatch_modes_are_seen():
     assert not internals.dispatch_modes()
 
 
-def test_nothing_is_recorded_below_autograd():
-    with internals.below_autograd():
-        assert not (torch.ones(1, requires_grad=True) * 2).requires_grad
+def test_aliases_are_seen():
+    base = torch.ones(4)
+    view = base[1:]
+    assert internals.base_of(view) is base is internals.base_of(base)
+    assert internals.has_aliases(base) and not internals.has_aliases(view)
+    alias = base.detach()
+    assert internals.has_aliases(view) and not internals.has_aliases(alias.clone())
+
+
+def test_fake_tensors_are_seen():
+    assert not internals.is_fake(torch.ones(1))
+    with torch._subclasses.FakeTensorMode():
+        assert internals.is_fake(torch.ones(1))
 
 
 def test_a_function_applied_bare_is_recorded():

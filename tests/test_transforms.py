@@ -41,10 +41,7 @@ class Entry(nn.Module):
             return oracle.loss(x, y, 0.2, **OPTIONS)
         if self.kind == "linear":
             return oracle.linear_loss(x, self.weight.cpu(), y, 0.2, **OPTIONS)
-        head = {name: p.cpu().double() for name, p in self.head.named_parameters()}
-        term = x @ head["reject.weight"][0] / 2 + torch.tensor(0.8, dtype=torch.float64).log()
-        layer = {"linear_bias": head["linear.bias"], "reject_logit": term, "anchored": True}
-        return oracle.linear_loss(x, head["linear.weight"], y, 0.2, **layer, **OPTIONS)
+        return oracle.head_loss(self.head, x, y, 0.2)
 
 
 @pytest.fixture(params=["function", "module", "linear", "head"])

@@ -1,5 +1,5 @@
 // The Python face of a backend. Tensors arrive as addresses, sizes and strides, which
-// reject_ops/_native.py has checked, so nothing here depends on PyTorch.
+// reject_ops/_kernels/native.py has checked, so nothing here depends on PyTorch.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -18,15 +18,16 @@ namespace py = pybind11;
 
 using Address = std::uintptr_t;
 using Sizes = std::vector<int64_t>;
-// address, dtype, shape, strides, class dimension, tail, scale, softcap, moment
-using LogitsArgs = std::tuple<Address, int, Sizes, Sizes, size_t, int64_t, double, double, int>;
-// address, ignore_index, first class
-using LabelsArgs = std::tuple<Address, int64_t, int64_t>;
 // address, stride, constant
 using PerRowArgs = std::tuple<Address, int64_t, double>;
-// phi, classes, smoothing, cost, q, reject logit, class weight, anchored
+// address, dtype, shape, strides, class dimension, tail, scale, softcap, moment, power
+using LogitsArgs =
+    std::tuple<Address, int, Sizes, Sizes, size_t, int64_t, PerRowArgs, double, int, PerRowArgs>;
+// address, ignore_index, first class
+using LabelsArgs = std::tuple<Address, int64_t, int64_t>;
+// phi, classes, smoothing, cost, q, reject logit, class weight, anchor, power
 using ObjectiveArgs =
-    std::tuple<int, int64_t, double, PerRowArgs, PerRowArgs, Address, Address, bool>;
+    std::tuple<int, int64_t, double, PerRowArgs, PerRowArgs, Address, Address, int, PerRowArgs>;
 // address, per row, mean, divisor
 using LossesArgs = std::tuple<Address, bool, bool, Address>;
 // address, strides, upstream, divisor, the reject logit's address
@@ -64,28 +65,23 @@ inline Layout layout(const Sizes& shape, size_t class_dim, const Sizes& own, con
 }
 
 inline Logits logits(const LogitsArgs& args, const Sizes& gradient_strides) {
-  const auto& [data, dtype, shape, strides, class_dim, tail, scale, softcap, moment] = args;
+  const auto& [data, dtype, shape, strides, class_dim, tail, scale, softcap, moment, power] = args;
   int64_t rows = 1, extent = 1;
   for (size_t d = 0; d < shape.size(); ++d) {
     if (d != class_dim) rows *= shape[d];
     extent += (shape[d] - 1) * strides.at(d);
   }
   if (rows * shape.at(class_dim) == 0) extent = 0;  // whatever the strides; `data` may be null
-  return {pointer(data),
-          Dtype(dtype),
-          layout(shape, class_dim, strides, gradient_strides),
-          extent,
-          rows,
-          shape.at(class_dim) - tail,
-          tail,
-          {scale, softcap},
-          Moment(moment)};
+  return {pointer(data),  Dtype(dtype),   layout(shape, class_dim, strides, gradient_strides),
+          extent,         rows,           shape.at(class_dim) - tail,
+          tail,           per_row(scale), softcap,
+          Moment(moment), per_row(power)};
 }
 
 inline Logits logits(const LogitsArgs& args) { return logits(args, std::get<3>(args)); }
 
 inline Objective objective(const ObjectiveArgs& args) {
-  const auto& [phi, classes, smoothing, cost, q, reject_logit, class_weight, anchored] = args;
+  const auto& [phi, classes, smoothing, cost, q, reject_logit, class_weight, anchor, power] = args;
   return {Phi(phi),
           classes,
           smoothing,
@@ -93,7 +89,8 @@ inline Objective objective(const ObjectiveArgs& args) {
           per_row(q),
           pointer(reject_logit),
           pointer(class_weight),
-          anchored};
+          Anchor(anchor),
+          per_row(power)};
 }
 
 inline Losses losses(const LossesArgs& args) {

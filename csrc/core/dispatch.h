@@ -33,18 +33,21 @@ inline auto with_compute_type(Dtype dtype, Body body) {
 template <Moment moment>
 using MomentTag = std::integral_constant<Moment, moment>;
 
-// Argmax has no derivative, so expand compiles no code for it.
+// Expand compiles no code for the other moments.
 template <class Body>
 inline void with_differentiable_moment(Moment moment, Body body) {
   if (moment == Moment::kExpSquared) return body(MomentTag<Moment::kExpSquared>{});
   if (moment == Moment::kSum) return body(MomentTag<Moment::kSum>{});
-  if (moment == Moment::kSquares) return body(MomentTag<Moment::kSquares>{});
+  if (moment == Moment::kLogitSquares) return body(MomentTag<Moment::kLogitSquares>{});
+  if (moment == Moment::kExpPower) return body(MomentTag<Moment::kExpPower>{});
   body(MomentTag<Moment::kNone>{});
 }
 
 template <class Body>
 inline void with_moment(Moment moment, Body body) {
-  if (moment >= Moment::kArgmax) return body(MomentTag<Moment::kArgmax>{});
+  if (moment == Moment::kRunnersUp) return body(MomentTag<Moment::kRunnersUp>{});
+  if (moment == Moment::kArgmax) return body(MomentTag<Moment::kArgmax>{});
+  if (moment == Moment::kArgmaxAlone) return body(MomentTag<Moment::kArgmaxAlone>{});
   with_differentiable_moment(moment, body);
 }
 

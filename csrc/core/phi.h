@@ -1,5 +1,5 @@
 // Phi: from a row's statistics to its loss, Phi(u, y) + (1 - cost) Phi(u, reject), and the loss's
-// derivative with respect to each statistic. reject_ops/reference.py is its check.
+// derivative with respect to each statistic. reject_ops/_core/reference.py is its check.
 #pragma once
 
 #include "core/statistics.h"
@@ -20,25 +20,34 @@ struct RowLoss {
 
   static REJECT_MATH RowLoss of(const Objective& objective, C q, Row row) {
     if (objective.phi == Phi::kLeastSquares) return least_squares(row);
-    Anchor anchor{};
-    if (objective.anchored) {  // worked at shift 0, or large logits would swallow the offset
+    Classes classes{};
+    const bool anchored = objective.anchor != Anchor::kNone;
+    if (anchored) {  // worked at shift 0, or large logits would swallow the offset
       row.label -= row.shift, row.shift = V{};
       V e_label = Math::exp(row.label), total = row.exp_sum + e_label, unit = 1 / total;
-      row.reject += total > 0 ? Math::log1p(total - 1) : Math::splat(C(NAN));
-      anchor = {unit, e_label * unit, row.exp_sum * unit};
+      V excess = row.label == 0 ? row.exp_sum : total - 1;
+      classes = {unit, e_label * unit, row.exp_sum * unit,
+                 total > 0 ? Math::log1p(excess) : Math::splat(C(NAN))};
+      row.reject += classes.log_total;
     }
+    const bool powered = objective.anchor == Anchor::kChow && objective.phi == Phi::kGeneralized;
+    const C power = powered ? objective.power.at<C>(0) : 1;
+    if (powered) row.exp_sum = row.extra, row.label *= power, row.reject *= power;
+
     Softmax p(row);
-    if (objective.phi == Phi::kBrier) return anchor.pass_on(objective, brier(row, p));
+    if (objective.phi == Phi::kSquared) return classes.pass_on(anchored, squared(row, p));
     Terms terms{-p.log_label, -p.log_reject, Math::splat(1), row.mass};
     if (objective.phi == Phi::kGeneralized && q > C(kSmallestQ)) terms = generalized(row, p, q);
     RowLoss result = of_log_probs(row, p, terms);
-    if (objective.smoothing > 0)
-      return anchor.pass_on(objective, smoothed(objective, row, p, result));
-    if (objective.anchored) {  // log p_reject is free of the classes; pass_on would only cancel it
-      result.d_exp_sum = terms.pull_label * anchor.unit;
-      result.d_label = -terms.pull_label * anchor.others;
+    if (powered) return classes.unpowered(power, row, result);
+    if (objective.smoothing > 0 && objective.anchor != Anchor::kChow) {
+      return classes.pass_on(anchored, smoothed(objective, row, p, result));
     }
-    return result;
+    if (anchored) {  // log p_reject is free of the classes; pass_on would only cancel it
+      result.d_exp_sum = terms.pull_label * classes.unit;
+      result.d_label = -terms.pull_label * classes.others;
+    }
+    return objective.smoothing > 0 ? classes.smoothed(objective, row, p, result) : result;
   }
 
  private:
@@ -69,14 +78,32 @@ struct RowLoss {
   };
 
   // The softmax over the classes alone, which is the slope of an anchored reject logit.
-  struct Anchor {
-    V unit, label, others;
+  struct Classes {
+    V unit, label, others, log_total;
 
-    REJECT_MATH RowLoss pass_on(const Objective& objective, RowLoss result) const {
-      if (objective.anchored) {
+    REJECT_MATH RowLoss pass_on(bool anchored, RowLoss result) const {
+      if (anchored) {
         result.d_exp_sum += result.d_reject * unit, result.d_label += result.d_reject * label;
       }
       return result;
+    }
+
+    // From the derivatives for a row that was multiplied by `power`. Adding a constant to the
+    // classes changes nothing, so the label's is minus the others', which spares a cancellation.
+    REJECT_MATH RowLoss unpowered(C power, const Row& row, const RowLoss& of) const {
+      V d_reject = of.d_reject * power;
+      return {of.loss, d_reject * unit, of.d_exp_sum,
+              -(of.d_exp_sum * row.extra * power + d_reject * others), d_reject};
+    }
+
+    // Mixes the mean of -log p_k over the K classes into CE's label term.
+    REJECT_MATH RowLoss smoothed(const Objective& objective, const Row& row, const Softmax& p,
+                                 const RowLoss& plain) const {
+      C share = C(objective.smoothing / objective.classes), keep = C(1 - objective.smoothing);
+      V label_term = weigh(Math::splat(keep), -p.log_label);
+      V uniform = (p.top + p.log_total) * C(objective.smoothing) - row.extra * share;
+      return {label_term + uniform + weigh(row.mass, -p.log_reject), unit, Math::splat(-share),
+              C(objective.smoothing) - others, plain.d_reject};
     }
   };
 
@@ -113,7 +140,7 @@ struct RowLoss {
   }
 
   // For one term j, with D = sum p^2 - p_j: dPhi/du_k = 2 p_k (p_k - D), dPhi/du_j = -2 p_j Phi.
-  static REJECT_MATH RowLoss brier(const Row& row, const Softmax& p) {
+  static REJECT_MATH RowLoss squared(const Row& row, const Softmax& p) {
     V others = row.extra * p.unit * p.unit;
     V but_label = others + p.reject * p.reject, but_reject = others + p.label * p.label;
     V miss_label = p.others + p.reject, miss_reject = p.others + p.label;

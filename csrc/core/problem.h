@@ -14,19 +14,34 @@
 
 namespace reject_ops {
 
-// The three enums are mirrored in reject_ops/_native.py and reject_ops/_objective.py.
+// These enums are mirrored in reject_ops/_core: dtypes.py, objective.py and table.py.
 enum class Dtype { kFloat32, kFloat64, kBFloat16, kFloat16 };
-enum class Phi { kCrossEntropy, kGeneralized, kBrier, kLeastSquares };
+enum class Phi { kCrossEntropy, kGeneralized, kSquared, kLeastSquares };
+
+// What the reject logit means.
+enum class Anchor {
+  kNone,  // a logit like the others
+  kOdds,  // an offset from the classes' logsumexp
+  kChow,  // that, in a row of log-probabilities: GCE takes it to a power; smoothing skips reject
+};
 
 // What reduce gathers besides the maximum and the sum of exponentials.
 enum class Moment {
   kNone,
-  kExpSquared,   // sum of exp(u - shift)^2, without the label
-  kSum,          // sum of u - shift, with the label
-  kSquares,      // sum of u^2, without the label; takes the place of the exponentials
+  kExpSquared,    // sum of exp(u - shift)^2, without the label
+  kSum,           // sum of u - shift, with the label
+  kLogitSquares,  // sum of u^2, without the label; takes the place of the exponentials
+  kExpPower,      // sum of exp(u - shift)^power, without the label
+  // The rest have no derivative.
+  kRunnersUp,    // sum of (u - shift) exp(u - shift); the label stays out of the maximum too
   kArgmax,       // first class that holds the maximum
-  kArgmaxAlone,  // that, where it matters only whether the sum of exponentials is above 0
+  kArgmaxAlone,  // that, with the sum of |u| over unmasked classes in place of the exponentials
 };
+
+REJECT_INLINE constexpr bool is_argmax(Moment moment) { return moment >= Moment::kArgmax; }
+REJECT_INLINE constexpr bool sums_extra(Moment moment) {
+  return moment != Moment::kNone && !is_argmax(moment);
+}
 
 constexpr int kMaxRowDims = 4;
 
@@ -52,11 +67,17 @@ struct Layout {
   }
 };
 
-// A logit is softcap * tanh(scale * stored / softcap), or scale * stored when softcap is 0.
-struct Transform {
-  double scale, softcap;
+// A number for each row (stride 1), one for all rows (stride 0), or `constant` (no data).
+// The data has the compute type: double for float64 logits, float otherwise.
+struct PerRow {
+  const void* data;
+  int64_t stride;
+  double constant;
 
-  REJECT_INLINE bool active() const { return scale != 1 || softcap != 0; }
+  template <class C>
+  REJECT_INLINE C at(int64_t row) const {
+    return data ? static_cast<const C*>(data)[row * stride] : C(constant);
+  }
 };
 
 // Each row holds `classes` class logits, then `tail` columns that reduce passes through.
@@ -66,8 +87,11 @@ struct Logits {
   Layout layout;
   int64_t extent;  // elements from `data` to just past the last one
   int64_t rows, classes, tail;
-  Transform transform;
+  // A logit is softcap * tanh(scale * stored / softcap), or scale * stored when softcap is 0.
+  PerRow scale;  // one number
+  double softcap;
   Moment moment;
+  PerRow power;  // one number, which is 1 but for Moment::kExpPower
 };
 
 struct Labels {
@@ -85,7 +109,7 @@ struct Labels {
   }
 };
 
-// Everything below holds the compute type: double for float64 logits, float otherwise.
+// Everything below holds the compute type.
 
 // A (field, row) matrix. Reduce fills it with statistics. Phi replaces each by the derivative of
 // the row's loss with respect to it, keeping kShift, and expand reads that.
@@ -102,18 +126,6 @@ struct Table {
   }
 };
 
-// A number for each row (stride 1), one for all rows (stride 0), or `constant` (no data).
-struct PerRow {
-  const void* data;
-  int64_t stride;
-  double constant;
-
-  template <class C>
-  REJECT_INLINE C at(int64_t row) const {
-    return data ? static_cast<const C*>(data)[row * stride] : C(constant);
-  }
-};
-
 struct Objective {
   Phi phi;
   int64_t classes;
@@ -121,7 +133,8 @@ struct Objective {
   PerRow cost, q;
   const void* reject_logit;  // one a row, or null: it is the table's kTail field
   const void* class_weight;  // one a class, or null
-  bool anchored;             // the reject logit is an offset from the classes' logsumexp
+  Anchor anchor;
+  PerRow power;  // the logits'
 
   // 1 - cost. A constant is subtracted before it is rounded, which matters for a cost near 1.
   template <class C, class V>
@@ -142,7 +155,8 @@ struct Losses {
   }
 };
 
-// The gradient of the logits is upstream / divisor times that of the table's derivatives.
+// The gradient of the logits is upstream / divisor times that of the table's derivatives. It may
+// take the logits' own place.
 struct Gradient {
   void* data;
   Layout layout;  // same sizes as the logits'

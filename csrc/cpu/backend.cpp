@@ -240,8 +240,8 @@ bool Backend::one_read(const Logits& logits, const Labels& labels, const Objecti
                 }));
 }
 
-bool Backend::decide(Logits logits, const PerRow& reject, Rule rule, const Decisions& out) const {
-  if (rule != Rule::kAnchored) logits.moment = Moment::kArgmaxAlone;
+bool Backend::decide(const Logits& logits, const PerRow& reject, Rule rule,
+                     const Decisions& out) const {
   return with_compute_type(logits.dtype, [&](auto compute) {
     using C = decltype(compute);
     const std::unique_ptr<C[]> fields(new C[(kTail + logits.tail) * logits.rows]);

@@ -19,7 +19,7 @@ struct Decisions {
   void* margin;
 };
 
-// What the reject entry is compared with. Mirrored in reject_ops/_native.py.
+// What the reject entry is compared with. Mirrored in reject_ops/_core/decision.py.
 enum class Rule {
   kLogits,    // the best class logit
   kAnchored,  // that, less the classes' logsumexp
@@ -40,9 +40,9 @@ class Backend {
   // Forward and, if the gradient has data, expand, while each tile is in cache. It gives their
   // bits, and needs no table or divisor.
   bool one_read(const Logits&, const Labels&, const Objective&, Losses, Gradient) const;
-  // The reject entry is the tail's largest or, where there is no tail, `reject`. False when a row's
-  // best class is not finite, or for Chow's rule no probability.
-  bool decide(Logits, const PerRow& reject, Rule, const Decisions&) const;
+  // The reject entry is the tail's largest or, where there is no tail, `reject`. False when Chow's
+  // rule meets a row that may not hold probabilities.
+  bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
 
  private:
   class Plan;

@@ -30,6 +30,8 @@ class Expander {
         labels_(labels),
         tile_(tile),
         table_(table),
+        transform_(logits),
+        power_(logits.power.at<C>(0)),
         out_layout_(gradient.layout),
         in_(static_cast<const Stored*>(logits.data) + logits.layout.offset(tile.first)),
         in_end_(static_cast<const Stored*>(logits.data) + logits.extent),
@@ -52,21 +54,26 @@ class Expander {
 
   void run() {
     if (is_one_run()) return one_run();
-    if (logits_.transform.active()) {
-      fill([squash = Squash<Math>(logits_.transform)](const Formula& formula, V stored) {
-        auto [logit, slope] = squash(stored);
+    const uint64_t width = tile_.end - tile_.begin;
+    auto label = [labels = labels_, tile = tile_, width](int64_t i) {
+      int64_t column = labels.column(tile.first + i, tile.end);
+      return uint64_t(column - tile.begin) < width ? column : -1;
+    };
+    Stored values[kTileRows];
+    work_out(kLabel, label, values);  // first, since `fill` may overwrite the label's logit
+    if (transform_.active()) {
+      fill([transform = transform_](const Formula& formula, V stored) {
+        auto [logit, slope] = transform(stored);
         return formula.at(logit) * slope;
       });
     } else {
       fill([](const Formula& formula, V logit) { return formula.at(logit); });
     }
-    const uint64_t width = tile_.end - tile_.begin;
-    patch(kLabel, [labels = labels_, tile = tile_, width](int64_t i) {
-      int64_t column = labels.column(tile.first + i, tile.end);
-      return uint64_t(column - tile.begin) < width ? column : -1;
-    });
+    put(values, label);
     for (int64_t j = 0; tile_.end == logits_.classes && j < logits_.tail; ++j) {
-      patch(kTail + j, [column = logits_.classes + j](int64_t) { return column; });
+      auto tail = [column = logits_.classes + j](int64_t) { return column; };
+      work_out(kTail + j, tail, values);
+      put(values, tail);
     }
   }
 
@@ -77,11 +84,11 @@ class Expander {
 
   REJECT_INLINE Formula formulas(int64_t i) const {
     return {Memory<C>::load(shift_ + i), Memory<C>::load(d_exp_sum_ + i),
-            Memory<C>::load(d_extra_ + i)};
+            Memory<C>::load(d_extra_ + i), power_};
   }
 
   REJECT_INLINE Formula formula(int64_t i) const {
-    return {Math::splat(shift_[i]), Math::splat(d_exp_sum_[i]), Math::splat(d_extra_[i])};
+    return {Math::splat(shift_[i]), Math::splat(d_exp_sum_[i]), Math::splat(d_extra_[i]), power_};
   }
 
   REJECT_INLINE V if_counted(int64_t i, V v) const {
@@ -92,7 +99,7 @@ class Expander {
   bool is_one_run() const {
     const Layout& in = logits_.layout;
     const int64_t columns = logits_.classes + logits_.tail;
-    return columns <= kRunColumns && logits_.tail <= 1 && !logits_.transform.active() &&
+    return columns <= kRunColumns && logits_.tail <= 1 && !transform_.active() &&
            in.class_stride == 1 && out_layout_.class_stride == 1 && in.stride[0] == columns &&
            out_layout_.stride[0] == columns;
   }
@@ -126,7 +133,7 @@ class Expander {
       for (int j = 0; j < columns && at < elements; ++j, at += kLanes) {
         prefetch(out + at, kPrefetchBytes / 2);
         auto own = [from = row_of[j]](V v) { return Math::permute(v, from); };
-        const Formula formula{own(rows.shift), own(rows.d_exp_sum), own(rows.d_extra)};
+        const Formula formula{own(rows.shift), own(rows.d_exp_sum), own(rows.d_extra), power_};
         V gradient = formula.at(Io::load(in + at, elements - at));
         gradient = column_of[j] == own(label) ? own(at_label) : gradient;
         gradient = column_of[j] == tail_column ? own(at_tail) : gradient;
@@ -146,7 +153,8 @@ class Expander {
     Stored* to = out_ + tile_.begin * out_step;
     const bool contiguous = in_step == 1 && out_step == 1;
     // A store may run on into later rows that lie back to back, since they are written after it.
-    const bool runs_on = out_rows == logits_.classes + logits_.tail && width == logits_.classes;
+    const bool runs_on =
+        out_rows == logits_.classes + logits_.tail && width == logits_.classes && in_ != out_;
 
     for (int64_t i = 0; i < tile_.count; ++i) {
       const Stored* row = from + i * in_rows;
@@ -168,13 +176,12 @@ class Expander {
   }
 
   // The first and last vectors overlap the others, which lets a long row's stores be aligned.
+  // They are read before anything is written, since `to` may be `from`.
   template <class Map>
   static REJECT_INLINE void contiguous_row(const Stored* from, Stored* to, int64_t width, Map map) {
-    int64_t k = 0;
-    if (width > 8 * kLanes) {
-      Io::store(to, map(Io::load(from)));
-      k = kLanes - reinterpret_cast<uintptr_t>(to) / sizeof(Stored) % kLanes;
-    }
+    const V first = Io::load(from), last = Io::load(from + width - kLanes);
+    const bool aligns = width > 8 * kLanes;
+    int64_t k = aligns ? kLanes - reinterpret_cast<uintptr_t>(to) / sizeof(Stored) % kLanes : 0;
     for (; k + 4 * kLanes <= width; k += 4 * kLanes) {
       V group[4];  // all loads before any store, so that the four chains can interleave
       for (int j = 0; j < 4; j += 2) Io::load_pair(from + k + j * kLanes, group + j);
@@ -185,7 +192,8 @@ class Expander {
       for (int j = 0; j < 4; j += 2) Io::store_pair(to + k + j * kLanes, group + j);
     }
     for (; k + kLanes < width; k += kLanes) Io::store(to + k, map(Io::load(from + k)));
-    Io::store(to + width - kLanes, map(Io::load(from + width - kLanes)));
+    if (aligns) Io::store(to, map(first));
+    Io::store(to + width - kLanes, map(last));
   }
 
   // Packs a block before it reads any back, since a vector load stalls on fresh scalar stores.
@@ -219,13 +227,12 @@ class Expander {
     }
   }
 
-  // Writes one field of the table to `column(i)` of each row i, unless that is negative.
+  // The gradient at `column(i)` of each row i, from one field of the table.
   template <class Column>
-  REJECT_INLINE void patch(int64_t index, Column column) {
+  REJECT_INLINE void work_out(int64_t index, Column column, Stored* values) const {
     const Layout& in = logits_.layout;
     const int64_t count = tile_.count;
-    Stored values[kTileRows];
-    bool transformed = logits_.transform.active();
+    bool transformed = transform_.active();
     for (int64_t i = 0; transformed && i < count; ++i) {
       values[i] = column(i) < 0 ? Stored{} : in_[i * in.stride[0] + column(i) * in.class_stride];
     }
@@ -233,11 +240,17 @@ class Expander {
       V gradient = field(index, i) * Memory<C>::load(scale_ + i);
       if (index == kLabel) gradient = formulas(i).at_label(gradient);
       if (transformed) {
-        gradient *= Squash<Math>(logits_.transform)(Io::load(values + i, count - i)).slope;
+        gradient *= transform_(Io::load(values + i, count - i)).slope;
       }
       Io::store(values + i, if_counted(i, gradient));
     }
+  }
+
+  // Skips a row whose column is negative.
+  template <class Column>
+  REJECT_INLINE void put(const Stored* values, Column column) {
     Stored* const out = out_;
+    const int64_t count = tile_.count;
     const int64_t row_stride = out_layout_.stride[0], class_stride = out_layout_.class_stride;
     for (int64_t i = 0; i < count; ++i) {
       if (int64_t k = column(i); k >= 0) out[i * row_stride + k * class_stride] = values[i];
@@ -248,6 +261,8 @@ class Expander {
   const Labels labels_;
   const Tile tile_;
   const Table table_;
+  const ScaleAndCap<Math> transform_;
+  const C power_;
   const Layout& out_layout_;
   const Stored *const in_, *const in_end_;
   Stored* const out_;

@@ -11,10 +11,6 @@ namespace {
 void reduce(const Logits& logits, const Labels& labels, const Tile& tile, const Table& table) {
   with_dtype(logits.dtype, [&](auto stored) {
     using Stored = decltype(stored);
-    if (logits.moment == Moment::kArgmaxAlone) {
-      using Math = WithoutExp<Compute<Stored>>;
-      return Reducer<Stored, Moment::kArgmax, Math>(logits, labels, tile, table).run();
-    }
     with_moment(logits.moment, [&](auto moment) {
       Reducer<Stored, moment.value>(logits, labels, tile, table).run();
     });
@@ -28,7 +24,7 @@ void merge(const Logits& logits, const Tile& tile, const Table& parts, int64_t w
     with_moment(logits.moment, [&](auto moment) {
       for (int64_t i = 0; i < tile.count; i += Simd<C>::kLanes) {
         int64_t row = tile.first + i, rows = tile.count - i;
-        auto stats = merge_parts<C, moment.value>(parts, width, logits.classes, row, rows, 0,
+        auto stats = merge_parts<C, moment.value>(parts, width, logits, row, rows, 0,
                                                   ceil_div(logits.classes, width));
         Reducer<C, moment.value>::save(stats, table, row, rows);
       }

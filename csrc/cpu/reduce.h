@@ -11,16 +11,10 @@
 namespace reject_ops::cpu {
 namespace {
 
-// For Moment::kArgmaxAlone: a ramp stands in for exp, and agrees with it at 0, -inf and NaN.
-template <class C>
-struct WithoutExp : Simd<C> {
-  using V = typename Simd<C>::Value;
-  static REJECT_INLINE V exp(V x) { return Simd<C>::max(x + 1, V{}); }
-};
-
-template <class Stored, Moment moment, class Math = Simd<Compute<Stored>>>
+template <class Stored, Moment moment>
 class Reducer {
   using C = Compute<Stored>;
+  using Math = Simd<C>;
   using V = typename Math::Value;
   using Stats = Statistics<Math, moment>;
   using In = Memory<Stored>;
@@ -28,6 +22,7 @@ class Reducer {
   static constexpr int kBlock = 64;        // vectors staged at once
   static constexpr int kBlockAcross = 16;  // fewer when each is a stream of its own
   static constexpr int kBatch = 16;        // terms in a running sum, of vectors or of blocks
+  static constexpr bool kOwnMaxima = moment >= Moment::kRunnersUp;  // each lane, to the row's end
   static_assert(kNarrowClasses % kLanes == 0);
 
  public:
@@ -36,6 +31,8 @@ class Reducer {
         labels_(labels),
         tile_(tile),
         table_(table),
+        transform_(logits),
+        power_(logits.power.at<C>(0)),
         row_stride_(logits.layout.stride[0]),
         class_stride_(logits.layout.class_stride),
         width_(tile.end - tile.begin),
@@ -71,10 +68,10 @@ class Reducer {
   }
 
   REJECT_INLINE V transform(V* block, int count, V top) const {
-    if (!logits_.transform.active()) return top;
-    Squash<Math> squash(logits_.transform);
-    top = Stats::empty().shift;
-    for (int i = 0; i < count; ++i) top = Math::max(top, block[i] = squash(block[i]).logit);
+    if (!transform_.active()) return top;
+    const auto logit_of = transform_;  // a copy, which the stores cannot alias
+    top = Math::splat(Stats::kLowest);
+    for (int i = 0; i < count; ++i) top = Math::max(top, block[i] = logit_of(block[i]).logit);
     return top;
   }
 
@@ -83,6 +80,10 @@ class Reducer {
   template <bool fresh, bool has_label, bool padded, class Fetch>
   static REJECT_INLINE void absorb(Stats& stats, const V* block, int count, V top,
                                    const Place& place, Fetch fetch) {
+    if constexpr (moment == Moment::kRunnersUp && has_label) {
+      top = Math::splat(Stats::kLowest);
+      for (int i = 0; i < count; ++i) top = place.label == C(i) ? top : Math::max(top, block[i]);
+    }
     Stats sums = stats.batch();
     sums.shift = Math::max(stats.shift, top);
     V index{}, best = Math::splat(INFINITY);
@@ -91,7 +92,7 @@ class Reducer {
       for (int end = int(smaller(i + kBatch, count)); i < end; ++i, index += 1) {
         fetch(i);
         V logit = block[i];
-        if constexpr (moment == Moment::kArgmax) {
+        if constexpr (is_argmax(moment)) {
           best = (logit == top ? index : best) < best ? index : best;
         }
         Stats before = batch;
@@ -100,7 +101,7 @@ class Reducer {
         } else {
           batch.add(logit, false);
         }
-        if constexpr (padded && (moment == Moment::kSum || moment == Moment::kSquares)) {
+        if constexpr (padded && (moment == Moment::kSum || moment == Moment::kLogitSquares)) {
           if (i + 1 < count) continue;  // padding is -inf, which only exponentials pass over
           batch.extra = index < place.length ? batch.extra : before.extra;
           batch.count = index < place.length ? batch.count : before.count;
@@ -108,7 +109,7 @@ class Reducer {
       }
       sums.add_sums(batch);
     }
-    if constexpr (moment == Moment::kArgmax) {
+    if constexpr (is_argmax(moment)) {
       sums.extra = stats.extra = top > stats.shift ? place.first + best * place.step : stats.extra;
     }
     if constexpr (fresh) {
@@ -123,24 +124,24 @@ class Reducer {
     for (int64_t i = 0; i < tile_.count; ++i) {
       int64_t row = tile_.first + i;
       if (labels_.ignored(row)) {
-        save(Stats::empty(), table_, row, 1);
+        save(Stats::empty(power_), table_, row, 1);
         continue;
       }
       const Stored* from = origin_ + i * row_stride_;
       int64_t label = label_in_tile(row);
-      Stats stats = Stats::empty();
+      Stats stats = Stats::empty(power_);
       along_block<true>(stats, from, 0, label);
       for (int64_t k = kBlock * kLanes; k < width_;) {
         Stats span = stats.batch();
-        if (moment == Moment::kArgmax) span.extra = stats.extra;
+        if (is_argmax(moment)) span.extra = stats.extra;
         for (int blocks = 0; blocks < kBatch && k < width_; ++blocks, k += kBlock * kLanes) {
           if (!quick_block(span, from, k, label - k)) along_block<false>(span, from, k, label - k);
         }
         stats.merge(span);
       }
-      if (width_ > kBlock * kLanes || moment == Moment::kArgmax) join_maxima(stats);
+      if (width_ > kBlock * kLanes || kOwnMaxima) join_maxima(stats);
       stats.exp_sum = Math::fold_sum(stats.exp_sum);
-      if (moment != Moment::kArgmax && moment != Moment::kNone) {
+      if (sums_extra(moment)) {
         stats.extra = Math::fold_sum(stats.extra);
       }
       *table_.at<C>(kShift, row) = stats.shift[0];
@@ -151,7 +152,7 @@ class Reducer {
 
   static REJECT_INLINE void join_maxima(Stats& stats) {
     V top = Math::fold_max(stats.shift);
-    if constexpr (moment == Moment::kArgmax) {
+    if constexpr (is_argmax(moment)) {
       stats.extra = -Math::fold_max(stats.shift == top ? -stats.extra : Math::splat(-INFINITY));
     }
     stats.raise_shift(top);
@@ -161,8 +162,8 @@ class Reducer {
   // serve as the shift. False, with nothing changed, for a block where that or anything else fails.
   REJECT_INLINE bool quick_block(Stats& stats, const Stored* row, int64_t k, int64_t label) const {
     constexpr int kClasses = kBlock * kLanes;
-    if (moment == Moment::kArgmax || class_stride_ != 1 || logits_.transform.active() ||
-        width_ - k < kClasses || (label >= 0 && label < kClasses)) {
+    if (is_argmax(moment) || class_stride_ != 1 || transform_.active() || width_ - k < kClasses ||
+        (label >= 0 && label < kClasses)) {
       return false;
     }
     Stats sums = stats.batch();
@@ -182,7 +183,8 @@ class Reducer {
       }
       sums.add_sums(batch);
     }
-    if (moment != Moment::kSquares && !(Math::fold_max(top - stats.shift)[0] <= 12)) return false;
+    const C rise = Math::fold_max(top - stats.shift)[0];
+    if (moment != Moment::kLogitSquares && !(rise * power_ <= 12)) return false;
     stats.add_sums(sums);
     stats.raise_shift(top);
     return true;
@@ -192,7 +194,7 @@ class Reducer {
   REJECT_INLINE void along_block(Stats& stats, const Stored* row, int64_t k, int64_t label) const {
     const Stored* from = row + k * class_stride_;
     int classes = int(smaller(width_ - k, kBlock * kLanes)), count = 0;
-    V block[kBlock], top = Stats::empty().shift, odd = top;
+    V block[kBlock], top = Math::splat(Stats::kLowest), odd = top;
     if (class_stride_ == 1) {
       for (; (count + 2) * kLanes <= classes; count += 2) {
         top = Math::max(top, block[count] = In::load(from + count * kLanes));
@@ -212,7 +214,7 @@ class Reducer {
     }
     top = transform(block, count, Math::max(top, odd));
     // A row of one block shares its maximum now, which saves rescaling its lanes later.
-    if (fresh && width_ == classes && moment != Moment::kArgmax) top = Math::fold_max(top);
+    if (fresh && width_ == classes && !kOwnMaxima) top = Math::fold_max(top);
 
     Place place{(C(label) - Math::iota()) * (C(1) / kLanes),
                 (C(classes) - Math::iota()) * (C(1) / kLanes), C(tile_.begin + k) + Math::iota(),
@@ -227,13 +229,13 @@ class Reducer {
 
   void across_rows(const C* label) {
     Stats stats[kTileRows / kLanes];
-    for (int64_t i = 0; i < tile_.count; i += kLanes) stats[i / kLanes] = Stats::empty();
+    for (int64_t i = 0; i < tile_.count; i += kLanes) stats[i / kLanes] = Stats::empty(power_);
     for (int64_t k = 0; k < width_; k += kBlockAcross) {
       int count = int(smaller(width_ - k, kBlockAcross));
       for (int64_t i = 0; i < tile_.count; i += kLanes) {
         const Stored* from = origin_ + k * class_stride_ + i;
         int64_t rows = tile_.count - i;
-        V block[kBlockAcross], top = Stats::empty().shift;
+        V block[kBlockAcross], top = Math::splat(Stats::kLowest);
         for (int j = 0; j < count; ++j) {
           top = Math::max(top, block[j] = In::peek(from + j * class_stride_, rows, 1, end_));
         }
@@ -255,7 +257,7 @@ class Reducer {
     const int count = int(width_), columns = count + int(logits_.tail);
     for (int64_t i = 0; i < tile_.count; i += kLanes) {
       const int64_t row = tile_.first + i, rows = smaller(tile_.count - i, kLanes);
-      V block[kNarrowClasses], top = Stats::empty().shift, label_logit{}, index{};
+      V block[kNarrowClasses], top = Math::splat(Stats::kLowest), label_logit{}, index{};
       for (int k = 0; k < columns; k += kLanes) {
         stage_square(origin_ + i * row_stride_ + k * class_stride_, rows, columns - k, block + k);
       }
@@ -265,7 +267,7 @@ class Reducer {
         top = Math::max(top, block[k]);
         label_logit = index == place.label ? block[k] : label_logit;
       }
-      Stats stats = Stats::empty();
+      Stats stats = Stats::empty(power_);
       absorb<true, true, false>(stats, block, count, top, place, [](int) {});
       save(stats, table_, row, rows);
       Memory<C>::store(table_.at<C>(kLabel, row), label_logit, rows);
@@ -298,22 +300,25 @@ class Reducer {
   const Labels labels_;
   const Tile tile_;
   const Table table_;
+  const ScaleAndCap<Math> transform_;
+  const C power_;
   const int64_t row_stride_, class_stride_, width_;
   const Stored *const origin_, *const end_;
 };
 
 // Merges parts [begin, end) pairwise, so that rounding grows with the log of their number.
 template <class C, Moment moment>
-Statistics<Simd<C>, moment> merge_parts(const Table& parts, int64_t width, int64_t classes,
+Statistics<Simd<C>, moment> merge_parts(const Table& parts, int64_t width, const Logits& logits,
                                         int64_t row, int64_t rows, int64_t begin, int64_t end) {
   if (end - begin == 1) {
     auto field = [&](int f) { return Memory<C>::load(parts.at<C>(begin * kLabel + f, row), rows); };
     return {field(kShift), field(kExpSum), field(kExtra),
-            Simd<C>::splat(C(smaller(width, classes - begin * width)))};
+            Simd<C>::splat(C(smaller(width, logits.classes - begin * width))),
+            logits.power.at<C>(0)};
   }
   int64_t middle = (begin + end) / 2;
-  auto stats = merge_parts<C, moment>(parts, width, classes, row, rows, begin, middle);
-  stats.merge(merge_parts<C, moment>(parts, width, classes, row, rows, middle, end));
+  auto stats = merge_parts<C, moment>(parts, width, logits, row, rows, begin, middle);
+  stats.merge(merge_parts<C, moment>(parts, width, logits, row, rows, middle, end));
   return stats;
 }
 
@@ -327,11 +332,12 @@ void pick_columns(const Logits& logits, const Labels labels, const Tile tile, co
   const int64_t row_stride = logits.layout.stride[0], class_stride = logits.layout.class_stride;
   const int64_t classes = logits.classes;
 
+  const ScaleAndCap<Simd<C>> transform(logits);
   Stored picked[kTileRows];
   auto save = [&](int64_t field) {
     for (int64_t i = 0; i < tile.count; i += kLanes) {
       V v = Memory<Stored>::load(picked + i, tile.count - i);
-      if (logits.transform.active()) v = Squash<Simd<C>>(logits.transform)(v).logit;
+      if (transform.active()) v = transform(v).logit;
       Memory<C>::store(table.at<C>(field, tile.first + i), v, tile.count - i);
     }
   };

@@ -54,7 +54,7 @@ Plan plan_for(const Logits& logits, const Layout& gradient) {
   return {{bits, int(width)}, packed, blocks, unsigned(larger(1, ceil_div(classes, width)))};
 }
 
-// Calls body(a stored logit, moment, packed), the last two as types. A backward pass has no argmax.
+// Calls body(a stored logit, moment, packed), the last two as types.
 template <bool differentiable, class Body>
 void with_kernel(const Logits& logits, const Plan& plan, Body body) {
   with_dtype(logits.dtype, [&](auto stored) {
@@ -96,7 +96,7 @@ void Backend::reduce(const Logits& logits, const Labels& labels, const Table& ta
     if (plan.parts == 1) return;
     const Shape merging{group_bits(plan.parts / 2), plan.shape.width};
     launch(merge_parts<C, moment>, blocks_for(logits.rows, merging.group_bits), 1, kThreads,
-           stream_, labels, logits.classes, merging, parts, table);
+           stream_, logits, labels, merging, parts, table);
   });
 }
 

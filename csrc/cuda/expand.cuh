@@ -15,16 +15,16 @@ struct Writer {
   Stored* to;
   int label;
   C at_label;
-  const Seat& seat;
+  const Share& share;
 
   template <class Derivative>
   __device__ __forceinline__ void scalars(int64_t in_stride, int64_t out_stride,
                                           Derivative derivative) const {
-    for (int first = seat.lane; first < seat.width; first += kScalarsInFlight * seat.group) {
+    for (int first = share.lane; first < share.width; first += kScalarsInFlight * share.group) {
       Stored loaded[kScalarsInFlight] = {};
-      each<kScalarsInFlight, 1>(first, seat.group, seat.width,
+      each<kScalarsInFlight, 1>(first, share.group, share.width,
                                 [&](int r, int, int k) { loaded[r] = from[k * in_stride]; });
-      each<kScalarsInFlight, 1>(first, seat.group, seat.width, [&](int r, int, int k) {
+      each<kScalarsInFlight, 1>(first, share.group, share.width, [&](int r, int, int k) {
         const C ordinary = derivative(loaded[r]);
         narrow(k == label ? at_label : ordinary, to[k * out_stride]);
       });
@@ -34,12 +34,12 @@ struct Writer {
   // Packs are aligned in the gradient. A slice of the logits may be offset differently.
   template <int runs, class Derivative>
   __device__ __forceinline__ void packs(Derivative derivative) const {
-    const Peel<Stored> peel(to, seat);
+    const Peel<Stored> peel(to, share);
     const bool aligned = reinterpret_cast<uintptr_t>(from + peel.head) % kPackBytes == 0;
-    const int step = seat.group * Packed::kSize, last = peel.rest + seat.lane;
-    const Stored edges[2] = {seat.lane < peel.head ? from[seat.lane] : Stored{},
-                             last < seat.width ? from[last] : Stored{}};
-    for (int first = peel.head + seat.lane * Packed::kSize; first < peel.rest;
+    const int step = share.group * Packed::kSize, last = peel.rest + share.lane;
+    const Stored edges[2] = {share.lane < peel.head ? from[share.lane] : Stored{},
+                             last < share.width ? from[last] : Stored{}};
+    for (int first = peel.head + share.lane * Packed::kSize; first < peel.rest;
          first += runs * step) {
       Packed loaded[runs] = {};
       if (aligned) {
@@ -57,8 +57,8 @@ struct Writer {
     auto edge = [&](Stored stored, int k) {
       narrow(k == label ? at_label : derivative(stored), to[k]);
     };
-    if (seat.lane < peel.head) edge(edges[0], seat.lane);
-    if (last < seat.width) edge(edges[1], last);
+    if (share.lane < peel.head) edge(edges[0], share.lane);
+    if (last < share.width) edge(edges[1], last);
   }
 };
 
@@ -67,50 +67,51 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<Stored>)
     expand_rows(const Logits logits, const Labels labels, const Shape shape, const Table table,
                 const Gradient gradient) {
   using C = Compute<Stored>;
-  const Seat seat(shape, logits.classes);
-  if (seat.row >= logits.rows) return;
-  const Row<Stored> row(logits, labels, seat.row);
-  const C scale = gradient.upstream.at<C>(seat.row) / gradient.divisor.at<C>(0);
-  auto field = [&](int64_t index) { return *table.at<C>(index, seat.row); };
+  const Share share(shape, logits.classes);
+  if (share.row >= logits.rows) return;
+  const Row<Stored> row(logits, labels, share.row);
+  const C scale = gradient.upstream.at<C>(share.row) / gradient.divisor.at<C>(0);
+  auto field = [&](int64_t index) { return *table.at<C>(index, share.row); };
   const int64_t stride = gradient.layout.class_stride;
-  Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(seat.row);
+  Stored* out = static_cast<Stored*>(gradient.data) + gradient.layout.offset(share.row);
+  const ScaleAndCap<Math<C>> transform(logits);
+  // Only the thread that writes a column uses its slope, so the gradient may replace the logits.
   auto slope = [&](int64_t column) {
-    return row.transform.active() ? row.squashed(row.stored(column)).slope : C(1);
+    return transform.active() ? transform(widen(row.stored(column))).slope : C(1);
   };
-  for (int64_t j = seat.lane; blockIdx.y == 0 && j < logits.tail; j += seat.group) {
+  for (int64_t j = share.lane; blockIdx.y == 0 && j < logits.tail; j += share.group) {
     const int64_t k = logits.classes + j;
     narrow(row.data ? field(kTail + j) * scale * slope(k) : C(0), out[k * stride]);
   }
-  if (gradient.reject_logit && blockIdx.y == 0 && seat.lane == 0) {
-    static_cast<C*>(gradient.reject_logit)[seat.row] = row.data ? field(kTail) * scale : 0;
+  if (gradient.reject_logit && blockIdx.y == 0 && share.lane == 0) {
+    static_cast<C*>(gradient.reject_logit)[share.row] = row.data ? field(kTail) * scale : 0;
   }
-  out += seat.begin * stride;
+  out += share.begin * stride;
 
   if (!row.data) {
     if (!packed) {
-      for (int k = seat.lane; k < seat.width; k += seat.group) out[k * stride] = Stored{};
+      for (int k = share.lane; k < share.width; k += share.group) out[k * stride] = Stored{};
       return;
     }
-    const Peel<Stored> peel(out, seat);
+    const Peel<Stored> peel(out, share);
     constexpr int kSize = Pack<Stored>::kSize;
-    if (seat.lane < peel.head) out[seat.lane] = Stored{};
-    for (int k = peel.head + seat.lane * kSize; k < peel.rest; k += seat.group * kSize) {
+    if (share.lane < peel.head) out[share.lane] = Stored{};
+    for (int k = peel.head + share.lane * kSize; k < peel.rest; k += share.group * kSize) {
       Pack<Stored>{}.store(out + k);
     }
-    if (peel.rest + seat.lane < seat.width) out[peel.rest + seat.lane] = Stored{};
+    if (peel.rest + share.lane < share.width) out[peel.rest + share.lane] = Stored{};
     return;
   }
 
   const Expansion<Math<C>, moment> formula{field(kShift), field(kExpSum) * scale,
-                                           field(kExtra) * scale};
-  const Writer<Stored> write{row.at(seat.begin), out, seat.local(row.label),
-                             formula.at_label(field(kLabel) * scale) * slope(row.label), seat};
+                                           field(kExtra) * scale, logits.power.at<C>(0)};
+  const Writer<Stored> write{row.at(share.begin), out, share.local(row.label),
+                             formula.at_label(field(kLabel) * scale) * slope(row.label), share};
   const int64_t in_stride = logits.layout.class_stride;
-  if (row.transform.active()) {
-    const Squash<Math<C>> squash(row.transform);
+  if (transform.active()) {
     auto derivative = [&](Stored stored) {
-      const auto squashed = squash(widen(stored));
-      return formula.at(squashed.logit) * squashed.slope;
+      const auto transformed = transform(widen(stored));
+      return formula.at(transformed.logit) * transformed.slope;
     };
     packed ? write.template packs<2>(derivative) : write.scalars(in_stride, stride, derivative);
   } else {

@@ -101,12 +101,13 @@ struct Shape {
   int width;
 };
 
-// A thread's place: it is number `lane` of the `group` that takes `width` classes from `begin`.
-struct Seat {
+// A thread's share of a row: it is number `lane` of the `group` that takes `width` classes from
+// `begin`.
+struct Share {
   int64_t row, begin;
   int lane, group, width;
 
-  __device__ Seat(const Shape& shape, int64_t classes)
+  __device__ Share(const Shape& shape, int64_t classes)
       : row((int64_t{blockIdx.x} * kThreads + threadIdx.x) >> shape.group_bits),
         begin(int64_t{blockIdx.y} * shape.width),
         lane(threadIdx.x & ((1 << shape.group_bits) - 1)),
@@ -126,11 +127,11 @@ template <class Stored>
 struct Peel {
   int head, rest;
 
-  __device__ Peel(const Stored* start, const Seat& seat) {
-    const unsigned boundary = unsigned(smaller(seat.group * sizeof(Stored), kLineBytes));
+  __device__ Peel(const Stored* start, const Share& share) {
+    const unsigned boundary = unsigned(smaller(share.group * sizeof(Stored), kLineBytes));
     const unsigned missing = unsigned(-reinterpret_cast<uintptr_t>(start)) & (boundary - 1);
-    head = int(smaller(seat.width, missing / sizeof(Stored)));
-    rest = seat.width - unsigned(seat.width - head) % Pack<Stored>::kSize;
+    head = int(smaller(share.width, missing / sizeof(Stored)));
+    rest = share.width - unsigned(share.width - head) % Pack<Stored>::kSize;
   }
 };
 

@@ -27,8 +27,8 @@ STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 FAULTS = {
     "tail": (
         "reduce.cuh",
-        "last < seat.width ? from[last]",
-        "last < seat.width + 2 ? from[last]",
+        "last < share.width ? from[last]",
+        "last < share.width + 2 ? from[last]",
         "heap-buffer-overflow",
     ),
     "barrier": ("threads.cuh", "__syncthreads();  // every warp has written", "", "AssertionError"),
@@ -125,7 +125,7 @@ def cuda_code():
             for k in (folder / "backend.ptx").read_text().split(".entry ")[1:]
             if re.search("_rows.*Lb1E", k.split("(")[0])  # those for packed rows
         ]
-        assert len(kernels) == 4 * (5 + 4)  # dtypes, times the moments of each kernel
+        assert len(kernels) == 4 * (8 + 5)  # dtypes, times the moments of each kernel
         for kernel in kernels:
             name = kernel.split("(")[0]
             assert re.search("ld" + wide, kernel), name

@@ -42,7 +42,7 @@ double phi_of(Phi phi, const std::vector<double>& u, size_t j, double weight,
     distance += miss * miss;
     gradient[k] += weight * (phi == Phi::kCrossEntropy  ? miss
                              : phi == Phi::kGeneralized ? std::pow(p(j), kQ) * miss
-                             : phi == Phi::kBrier       ? 2 * p(k) * (miss - squares + p(j))
+                             : phi == Phi::kSquared     ? 2 * p(k) * (miss - squares + p(j))
                                                         : 2 * miss);
   }
   if (phi == Phi::kCrossEntropy) return -std::log(p(j));
@@ -60,21 +60,29 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
   for (int64_t& y : target) y = random() % (width - 1);
 
   const Layout layout{1, {rows}, {transposed ? 1 : width}, transposed ? rows : 1};
-  const Moment moment = phi == Phi::kBrier          ? Moment::kExpSquared
-                        : phi == Phi::kLeastSquares ? Moment::kSquares
+  const Moment moment = phi == Phi::kSquared        ? Moment::kExpSquared
+                        : phi == Phi::kLeastSquares ? Moment::kLogitSquares
                                                     : Moment::kNone;
-  const Logits logits{u.data(), dtype, layout, rows * width, rows, width - 1, 1, {1, 0}, moment};
+  const PerRow one{nullptr, 0, 1};
+  const Logits logits{u.data(), dtype, layout, rows * width, rows, width - 1,
+                      1,        one,   0,      moment,       one};
   const Labels labels{target.data(), -100, 0};
   std::vector<C> fields(5 * rows);
   const Table table{fields.data(), rows};
   C loss, divisor;
   const cpu::Backend backend({1, 0});
-  backend.forward(
-      &logits, labels, table, dtype,
-      {phi, width - 1, 0, {nullptr, 0, kCost}, {nullptr, 0, kQ}, nullptr, nullptr, false},
-      {&loss, false, false, &divisor});
-  backend.expand(logits, labels, table,
-                 {gradient.data(), layout, {nullptr, 0, 1024}, {nullptr, 0, 1}});
+  backend.forward(&logits, labels, table, dtype,
+                  {phi,
+                   width - 1,
+                   0,
+                   {nullptr, 0, kCost},
+                   {nullptr, 0, kQ},
+                   nullptr,
+                   nullptr,
+                   Anchor::kNone,
+                   one},
+                  {&loss, false, false, &divisor});
+  backend.expand(logits, labels, table, {gradient.data(), layout, {nullptr, 0, 1024}, one});
 
   double want_loss = 0, error = 0, size = 0;
   for (int64_t i = 0; i < rows; ++i) {
@@ -100,7 +108,7 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
 
 int main() {
   bool right = true;
-  for (Phi phi : {Phi::kCrossEntropy, Phi::kGeneralized, Phi::kBrier, Phi::kLeastSquares}) {
+  for (Phi phi : {Phi::kCrossEntropy, Phi::kGeneralized, Phi::kSquared, Phi::kLeastSquares}) {
     for (int64_t width : {2, 11, 50, 1001, 33001}) {
       for (bool transposed : {false, true}) {
         const int64_t rows = width > 1001 ? 1 : 21;

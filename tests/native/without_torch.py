@@ -20,13 +20,14 @@ for rows, width in [(37, 11), (3, 1001), (1, 40001)]:
     u = array.array("f", (random.gauss(0, 3) for _ in range(rows * width)))
     y = array.array("q", (random.randrange(width - 1) for _ in range(rows)))
     table, loss, divisor, gradient = (array.array("f", [0] * n) for n in (5 * rows, 1, 1, len(u)))
+    one = (0, 0, 1.0)
     read = (
         (2, 0),
-        (address(u), 0, (rows, width), (width, 1), 1, 1, 1.0, 0.0, 0),
+        (address(u), 0, (rows, width), (width, 1), 1, 1, one, 0.0, 0, one),
         (address(y), -100, 0),
         address(table),
     )
-    objective, one = (0, width - 1, 0.0, (0, 0, 0.2), (0, 0, 0.0), 0, 0, False), (0, 0, 1.0)
+    objective = (0, width - 1, 0.0, (0, 0, 0.2), (0, 0, 0.0), 0, 0, 0, one)
     assert _cpu.forward(*read, rows, 0, objective, (address(loss), False, False, address(divisor)))
     _cpu.expand(*read, (address(gradient), (width, 1), one, one, 0))
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _ranges
-from ._backends import can_read
-from ._objective import Objective
+from . import ranges
+from .objective import Objective
+from .tracing import can_read
 
 # Masks are slow on the CPU, where a look at the values can often spare them. These two are True
 # only where such a look is possible.
@@ -49,7 +49,7 @@ class Rows(NamedTuple):
 
     @staticmethod
     def checked(target: Tensor, objective: Objective, classes: int) -> "Rows":
-        return Rows.of(_ranges.checked_for(objective, target, classes), objective)
+        return Rows.of(ranges.checked_for(objective, target, classes), objective)
 
     def only(self, values: Tensor) -> Tensor:
         """0 on the ignored rows, which may hold NaN."""
@@ -66,13 +66,13 @@ class Rows(NamedTuple):
             return self.only(torch.ones_like(label, dtype=dtype))
         return self.only(weight.gather(0, label.flatten()).view_as(label))
 
-    def reduced(self, losses: Tensor) -> Tensor:
-        """Weighs the rows' losses and applies the reduction."""
+    def reduced(self, losses: Tensor, weigh: bool = True) -> Tensor:
+        """Weighs the rows' losses, unless they hold their weights, and applies the reduction."""
         reduction = self.objective.reduction
         if self.counted is None and self.objective.weight is None:
             return losses if reduction == "none" else getattr(losses, reduction)()
         weights = self.weights(losses.dtype)
-        losses = self.only(losses) * weights
+        losses = self.only(losses) * weights if weigh else self.only(losses)
         if reduction != "mean":
             return losses if reduction == "none" else losses.sum()
         if self.counted is None:

@@ -3,14 +3,14 @@
 On the CPU they raise a typed error. Elsewhere they assert on the device, without synchronising.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from . import _torch_internals as internals
-from ._backends import can_read
-from ._objective import Objective
+from . import torch_internals as internals
+from .objective import Objective
+from .tracing import can_read
 
 _LAST_COLUMN = (
     " The last column is the reject logit, not a class: a model for K classes needs K + 1 outputs,"
@@ -52,16 +52,30 @@ def _require(values: Tensor, name: str, high: int) -> Tensor:
     return _zero(values)
 
 
-def _zero(values: Tensor, *_: Any) -> Tensor:
+def _forbid(bad: Tensor, message: str) -> Tensor:
+    if not bad.is_cpu:
+        internals.assert_async(~bad.any(), message)
+    elif bad.any():
+        raise ValueError(message)
+    return _zero(bad)
+
+
+def _zero(values: Tensor, *_: object) -> Tensor:
     return values.new_zeros((), dtype=torch.int64)
 
 
-torch.library.define("reject_ops::require", "(Tensor values, str name, SymInt high) -> Tensor")
-torch.library.impl("reject_ops::require", "CompositeExplicitAutograd", _require)
-torch.library.register_fake("reject_ops::require", _zero)
-torch.library.register_vmap(
-    "reject_ops::require", lambda _info, _dims, *args: (torch.ops.reject_ops.require(*args), None)
-)
+def _define(name: str, arguments: str, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    path = f"reject_ops::{name}"
+    torch.library.define(path, f"({arguments}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(path, "CompositeExplicitAutograd", kernel)
+    torch.library.register_fake(path, _zero)
+    operator = getattr(torch.ops.reject_ops, name).default
+    torch.library.register_vmap(path, lambda _info, _dims, *args: (operator(*args), None))
+    return operator
+
+
+_require_operator = _define("require", "Tensor values, str name, SymInt high", _require)
+_forbid_operator = _define("forbid", "Tensor bad, str message", _forbid)
 
 
 def require(values: Tensor, name: str, high: int) -> Tensor:
@@ -74,7 +88,15 @@ def require(values: Tensor, name: str, high: int) -> Tensor:
     if internals.is_exporting():  # an exported program holds only PyTorch's own operators
         _assert_within(values, name, high)
         return _zero(values)
-    return torch.ops.reject_ops.require(values.detach(), name, high)
+    return _require_operator(values.detach(), name, high)
+
+
+def forbid(bad: Tensor, message: str) -> Tensor:
+    """Checks that no entry of `bad` is True and returns 0, as `require` does."""
+    if internals.is_exporting():
+        internals.assert_async(~bad.any(), message)
+        return _zero(bad)
+    return _forbid(bad, message) if can_read(bad) else _forbid_operator(bad, message)
 
 
 def checked_target(

@@ -1,17 +1,31 @@
-"""Checks and normalises arguments, once, at the edge. Values inside tensors: see _ranges.py."""
+"""Checks and normalises arguments, once, at the edge. Values inside tensors: see ranges.py."""
 
 import numbers
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ._objective import PHIS, Objective, Phi, compute_dtype, in_compute_type
-from ._torch_internals import is_transformed
+from . import ranges
+from .dtypes import FLOATS, compute_dtype, in_compute_type
+from .objective import PHIS, UNANCHORED, LossOptions, Objective, Phi
+from .torch_internals import is_transformed
+from .tracing import varies_when_compiled, whole
 
 DEFAULT_Q = 0.7
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # as csrc/core/problem.h
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _UNSIGNED = (torch.uint16, torch.uint32)
+
+
+def from_numpy(value: Any) -> Any:
+    """A NumPy array as a tensor, sharing its memory where PyTorch can. Anything else as it is."""
+    if isinstance(value, Tensor) or not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "biuf":
+        raise TypeError(f"a NumPy array must hold numbers, got dtype {value.dtype}")
+    strange = not value.flags.writeable or any(s < 0 or s % value.itemsize for s in value.strides)
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), copy=strange))
 
 
 def check_tensor(name: str, value: Tensor, device: torch.device | None = None) -> None:
@@ -44,13 +58,16 @@ def class_dim(input: Tensor, dim: int) -> int:
 def class_count(name: str, columns: int, tail: int) -> int:
     if columns <= tail:
         raise ValueError(
-            f"{name} has {columns} logits a row; it needs at least 1 class and {tail} to reject"
+            f"{name} has {columns} logits a row; it needs at least 1 class and {tail} to reject. "
+            "A binary model needs one logit for each of its two classes too."
         )
     return columns - tail
 
 
 def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """`target` as contiguous int64."""
+    if type(target) is not Tensor:
+        target = whole(target)
     check_tensor("target", target, device)
     if target.dtype is not torch.int64:
         if target.dtype not in _INTEGERS + _UNSIGNED:
@@ -66,13 +83,18 @@ def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) 
     return target.contiguous()
 
 
-def hidden_target(input: Tensor, target: Tensor) -> Tensor | None:
-    """The class indices for hidden states (..., D); None for probabilities."""
-    check_floats("input", input)
-    check_tensor("target", target)
-    if target.is_floating_point():
-        return None
-    return class_indices(target, tuple(input.shape[:-1]), input.device)
+def targets(target: Tensor, rows: tuple[int, ...], dim: int, classes: int, like: Tensor) -> Tensor:
+    """Class indices; or probabilities, with their classes moved from `dim` to the end."""
+    if not (isinstance(target, Tensor) and target.is_floating_point()):
+        return class_indices(target, rows, like.device)
+    check_tensor("target", target := whole(target), like.device)
+    shape = (*rows[:dim], classes, *rows[dim:])
+    if target.shape != shape:
+        raise TypeError(
+            f"target is {target.dtype} and shaped {tuple(target.shape)}; it must hold integer "
+            f"class indices, or probabilities shaped {shape} with no entry for the reject logit"
+        )
+    return target.movedim(dim, -1)
 
 
 def row_logits(
@@ -81,17 +103,10 @@ def row_logits(
     """One logit a row, contiguous and in the compute type."""
     if value is None:
         return None
-    check_floats(name, value, like.device)
+    check_floats(name, value := whole(value), like.device)
     if value.shape != shape:
         raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must be {shape}, one a row")
     return in_compute_type(value, like).contiguous()
-
-
-def scaled(logits: Tensor, scale: Tensor) -> Tensor:
-    """logits * scale, where a class masked with -inf stays out of the scale's gradient."""
-    masked = logits == -torch.inf
-    wide = in_compute_type(logits.masked_fill(masked, 0), logits)
-    return torch.where(masked, logits.detach(), (wide * scale).to(logits.dtype))
 
 
 def fraction(name: str, value: float) -> float:
@@ -113,16 +128,34 @@ def scalar_tensor(value: float | Tensor, like: Tensor) -> Tensor:
 def row_fractions(
     name: str, value: float | Tensor, shape: tuple[int, ...], like: Tensor
 ) -> float | Tensor:
-    """A float, a 0-dimensional tensor, or a contiguous tensor of `shape`."""
-    if type(value) is float or not isinstance(value, Tensor):
-        if torch.compiler.is_dynamo_compiling():
-            return scalar_tensor(value, like)
-        return fraction(name, value)
-    if value.is_complex():
+    """As `row_numbers`. A float is in [0, 1]; a tensor's range is checked where it is read."""
+    if type(value) is not float:
+        value = row_numbers(name, value, shape, like)
+        if isinstance(value, Tensor):
+            return value
+    if torch.compiler.is_dynamo_compiling() and (
+        varies_when_compiled(value) or not 0 <= value <= 1
+    ):
+        return scalar_tensor(value, like)
+    return fraction(name, value)
+
+
+def row_numbers(
+    name: str, value: float | Tensor, shape: tuple[int, ...], like: Tensor
+) -> float | Tensor:
+    """A number, a 0-dimensional tensor, or a contiguous tensor of `shape` in the compute type."""
+    if isinstance(value, np.ndarray):
+        value = from_numpy(value).to(like.device)
+    if not isinstance(value, Tensor):
+        return value
+    if (value := whole(value)).is_complex():
         raise TypeError(f"{name} must be real, got {value.dtype}")
-    if value.dim() == 0 and value.is_cpu and not like.is_cpu:
-        if not (value.requires_grad or torch.compiler.is_compiling() or is_transformed()):
-            return fraction(name, value.item())
+    if value.dim() == 0 and value.is_cpu:
+        unread = value.requires_grad or torch.compiler.is_compiling() or is_transformed()
+        if not (unread or like.is_cpu):
+            return value.item()
+        if value.dtype is torch.float64 and like.is_cpu:  # as a float: 1 - cost keeps its digits
+            return value
         value = value.to(like.device)
     check_tensor(name, value, like.device)
     value = in_compute_type(value, like)
@@ -170,16 +203,12 @@ def objective(
     shape: tuple[int, ...],
     classes: int,
     cost: float | Tensor,
-    phi: Phi,
-    q: float | Tensor | None,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    anchored: bool = False,
+    options: LossOptions,
+    anchor: int = UNANCHORED,
 ) -> Objective:
     """For rows of `shape`, with logits of the dtype and device of `like`."""
-    check_choices(phi, q, reduction, label_smoothing)
+    phi, q, weight, ignore_index = options.phi, options.q, options.weight, options.ignore_index
+    check_choices(phi, q, options.reduction, options.label_smoothing)
     if q is not None:
         q = row_fractions("q", q, (), like)
     elif phi == "mae":
@@ -187,7 +216,7 @@ def objective(
     else:
         q = DEFAULT_Q if phi == "gce" else 0.0
     if weight is not None:
-        check_floats("weight", weight, like.device)
+        check_floats("weight", weight := whole(weight), like.device)
         if weight.shape != (classes,):
             raise ValueError(
                 f"weight is shaped {tuple(weight.shape)}; it must be ({classes},), one entry for "
@@ -196,7 +225,21 @@ def objective(
         weight = in_compute_type(weight, like).contiguous()
     if type(ignore_index) is not int and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
+    cost, smoothing = row_fractions("cost", cost, shape, like), float(options.label_smoothing)
+    return Objective(phi, cost, q, weight, int(ignore_index), options.reduction, smoothing, anchor)
+
+
+def log_mass(cost: float | Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """log(1 - cost) for rows of `shape`, in the compute type of `like`."""
+    share = mass(cost, shape, like)
+    if not isinstance(share, Tensor):
+        return like.new_full((), share, dtype=compute_dtype(like.dtype)).log_()
+    return torch.where(share == 0, -torch.inf, share.masked_fill(share == 0, 1).log())  # or 0 / 0
+
+
+def mass(cost: float | Tensor, shape: tuple[int, ...], like: Tensor) -> float | Tensor:
+    """1 - cost, checked."""
     cost = row_fractions("cost", cost, shape, like)
-    return Objective(
-        phi, cost, q, weight, ignore_index, reduction, float(label_smoothing), anchored
-    )
+    if not isinstance(cost, Tensor):
+        return 1 - cost
+    return in_compute_type(1 - cost + ranges.require(cost, "cost", 1), like)

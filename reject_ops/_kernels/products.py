@@ -1,23 +1,45 @@
 """Matrix products for the linear loss: the fastest that PyTorch ships, accumulated in float32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ._torch_internals import onednn_linear
+from .._core.torch_internals import onednn_linear
+from .._core.tracing import can_read
 
 # Smaller products finish before oneDNN has set up.
 _ONEDNN_MULTIPLIES = 1 << 24
-
 
 _CPU = torch.cpu.get_capabilities()
 _HAS_AVX512 = _CPU.get("avx512_f", False)
 _HAS_BFLOAT16 = _CPU.get("avx512_bf16", False) or _CPU.get("bf16", False)
 
 
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
 def is_widened(operand: Tensor) -> bool:
-    """Float16 products overflow, and a CPU without bfloat16 multiplies it 50 times slower."""
-    native = operand.dtype == torch.bfloat16 and _HAS_BFLOAT16
+    """Float16 products overflow, and only oneDNN on bfloat16 instructions beats float32."""
+    native = operand.dtype == torch.bfloat16 and _HAS_BFLOAT16 and _has_onednn()
     return operand.is_cpu and operand.itemsize == 2 and not native
+
+
+def caches_shapes(like: Tensor) -> bool:
+    """Whether products may go through oneDNN, which keeps about 1 MiB for each shape it meets."""
+    return (
+        (_HAS_AVX512 or _HAS_BFLOAT16)
+        and like.is_cpu
+        and like.dtype != torch.float64
+        and _has_onednn()
+    )
+
+
+def usual_rows(rows: int) -> int:
+    """The next of a few row counts: 1, 2, 4, 8, 16, 32, then multiples of 32, eight an octave."""
+    octave = 1 << (rows - 1).bit_length()
+    return rows + -rows % max(min(octave, 32), octave // 16)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
@@ -27,8 +49,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         and left.is_cpu
         and left.dtype == torch.float32
         and left.numel() * right.shape[1] >= _ONEDNN_MULTIPLIES
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.backends.mkldnn.enabled)
+        and _has_onednn()
     )
 
 
@@ -71,3 +92,14 @@ def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:
         out.add_(left @ right)
+
+
+def on_usual_rows(layer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """`layer(hidden)`, on rows padded to a usual count where PyTorch would cache their shape."""
+    low = hidden.itemsize == 2 or torch.is_autocast_enabled("cpu")
+    if not (low and can_read(hidden) and caches_shapes(hidden)):
+        return layer(hidden)
+    rows = hidden.shape[:-1]
+    flat, count = hidden.reshape(rows.numel(), hidden.shape[-1]), rows.numel()
+    out = layer(torch.nn.functional.pad(flat, (0, 0, 0, usual_rows(count) - count)))
+    return out[:count].view(*rows, out.shape[-1])

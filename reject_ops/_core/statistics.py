@@ -1,12 +1,11 @@
-"""The few numbers a row that every softmax loss needs, and how partial ones combine."""
+"""The few numbers a row that every softmax loss needs."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._objective import EXP_SUM, EXTRA, LABEL, SHIFT, TAIL
+from .portable import portable, saved_as_tuple
 
 
 class Softmax(NamedTuple):
@@ -17,6 +16,7 @@ class Softmax(NamedTuple):
     log_total: Tensor
 
 
+@saved_as_tuple
 class RowStatistics(NamedTuple):
     """What one read of the logits u gives. Every field is shaped like the target.
 
@@ -57,25 +57,4 @@ def from_table(table: Tensor, labelled: bool = True) -> RowStatistics:
     shift, exp_sum, extra, label_logit, *tail = table.unbind()
     if not labelled:
         label_logit = torch.full_like(label_logit, -torch.inf)
-    return RowStatistics(shift.detach(), exp_sum, extra, label_logit, tuple(tail))
-
-
-def merge(parts: Tensor, widths: Sequence[int], moment: str) -> Tensor:
-    """One table from a stack of tables for consecutive ranges of `widths` classes.
-
-    A part holds 0 for a label or a tail column that lies in another.
-    """
-    shifts = parts[:, SHIFT].detach()
-    shift, best = shifts.max(0, keepdim=True)
-    gaps = shifts - shift
-    factors, extra = gaps.exp(), parts[:, EXTRA]
-    if moment == "exp_squared":
-        extra = extra * factors.square()
-    elif moment == "sum":
-        extra = torch.stack([extra[i] + gaps[i] * width for i, width in enumerate(widths) if width])
-    elif moment == "argmax":
-        extra = torch.stack([extra[i] + sum(widths[:i]) for i in range(len(widths))]).gather(
-            0, best
-        )
-    sums = [(parts[:, EXP_SUM] * factors).sum(0), extra.sum(0), parts[:, LABEL].sum(0)]
-    return torch.cat([shift, torch.stack(sums), parts[:, TAIL:].sum(0)])
+    return portable(RowStatistics(shift.detach(), exp_sum, extra, label_logit, tuple(tail)))

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-below_autograd = torch._C._AutoDispatchBelowAutograd
 assert_async = torch._assert_async
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -39,6 +40,34 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]
 def graph_is_retained() -> bool:
     """Whether the running backward pass may be repeated."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether any tensor but this one and its base shares its memory."""
+    storage = tensor.untyped_storage()  # which counts as a user too
+    return torch._C._storage_Use_Count(storage._cdata) > 2 + (tensor._base is not None)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def register_tuples(named: Any, plain: Any) -> None:
+    """Lets torch.export save `named` under its own name, and `plain` as a built-in tuple."""
+    name = f"reject_ops.{named.__name__}"
+    pytree._register_namedtuple(named, serialized_type_name=name)
+    pytree.register_pytree_node(
+        plain,
+        lambda value: (list(value), None),
+        lambda fields, _: plain(*fields),
+        flatten_with_keys_fn=pytree.SUPPORTED_NODES[tuple].flatten_with_keys_fn,
+    )
+    pytree.SUPPORTED_SERIALIZED_TYPES[plain] = pytree.SUPPORTED_SERIALIZED_TYPES[tuple]
 
 
 def constant_when_compiled(function: _F) -> _F:

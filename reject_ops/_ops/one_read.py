@@ -11,19 +11,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from . import _native, _outputs
-from ._native import Call
-from ._outputs import Gradients
-from ._torch_internals import has_saved_tensor_hooks
+from .._core.torch_internals import has_saved_tensor_hooks
+from .._kernels.outputs import LogitGradients
 
 
-class Early(NamedTuple):
-    gradients: Gradients
+class Guess(NamedTuple):
+    gradients: LogitGradients
     upstream: float  # that they were made for
-
-
-# The loss, then the table and the divisor if they were kept.
-Outputs = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def applies(logits: Tensor) -> bool:
@@ -37,20 +31,16 @@ class Expectation:
         self.last: float | None = 1.0
         self.expected: float | None = None
 
-    def forward(self, call: Call) -> tuple[Outputs, Early | None]:
+    def take(self) -> float | None:
+        """The upstream gradient that this forward should work ahead for, if any."""
         expected, self.expected = self.expected, None
-        if expected is None or has_saved_tensor_hooks():
-            return _native.forward(call), None
-        logits, _, reject, _, _ = call
-        wanted = reject if reject is not None and reject.requires_grad else None
-        early = Early(_outputs.new_gradients(logits, wanted), expected)
-        return (_native.one_read(call, *early), None, None), early
+        return None if has_saved_tensor_hooks() else expected
 
-    def came(self, upstream: Tensor, early: Early | None) -> bool:
-        """Notes an upstream gradient, and says whether `early` was made for it."""
+    def came(self, upstream: Tensor, guess: Guess | None) -> bool:
+        """Notes an upstream gradient, and says whether `guess` was made for it."""
         value = None if upstream.dim() else upstream.item()
         self.expected, self.last = value if value == self.last else None, value
-        return early is not None and early.upstream == value
+        return guess is not None and guess.upstream == value
 
 
 expectation = Expectation()

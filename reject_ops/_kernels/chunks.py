@@ -1,0 +1,209 @@
+"""A linear layer's logits and gradients, a piece at a time.
+
+Rows are taken in chunks and classes in tiles. On the CPU a tile stays in cache from its product to
+its reduce, and its gradient from expand to the two products that use it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import reference
+from .._core.dtypes import compute_dtype
+from .._core.layer import Layer, PerTensor
+from .._core.rows import none_ignored
+from .._core.table import TAIL, Columns, merge
+from . import native
+from .loading import obstacle_for
+from .outputs import LogitGradients, on_huge_pages
+from .products import add_product, caches_shapes, usual_rows, write_product
+
+
+class _Tiling(NamedTuple):
+    classes: int  # in a tile
+    rows: int  # most in a chunk of such tiles
+    alignment: int  # the multiple of classes that keeps products on their fast kernels
+    drops_ignored: bool  # which on a GPU would take a synchronisation
+    scratch_bytes: int
+
+
+# Every chunk rewrites the weight's gradient, which a GPU hides only behind thousands of rows.
+CPU_TILING = _Tiling(2048, 1024, 1, True, 224 << 20)
+GPU_TILING = _Tiling(16384, 8192, 64, False, 2048 << 20)
+
+
+def tiling_for(like: Tensor) -> _Tiling:
+    return CPU_TILING if like.is_cpu else GPU_TILING
+
+
+def _tiles(width: int, size: int, alignment: int) -> list[slice]:
+    """Classes beyond a multiple of `alignment` go last, with that many more for company.
+
+    Alone they might be a single class, whose operands have strides that cuBLAS can refuse.
+    """
+    ragged = max(width - width % alignment - alignment, 0) if width % alignment else width
+    starts = sorted({0, *range(0, ragged, size), ragged} - {width}) or [0]
+    return [slice(a, b) for a, b in zip(starts, [*starts[1:], width], strict=True)]
+
+
+class Chunk(NamedTuple):
+    rows: slice | Tensor  # of the layer's
+    size: int
+    hidden: Tensor  # those rows, then any rows of zeros that pad the products
+    target: Tensor | None
+
+
+class Sweep:
+    """One pass over a layer. With `keep`, a chunk's logits live from its reduce to its expand."""
+
+    def __init__(
+        self, layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes: int, keep: bool
+    ) -> None:
+        self.layer, self.target, self.columns, self.keep = layer, target, columns, keep
+        hidden = layer.hidden
+        width, features = layer.weight.shape
+        self.tiling = tiling = tiling_for(hidden)
+        self.tiles = _tiles(width, tiling.classes, tiling.alignment)
+        self.is_native, self.pads = not obstacle_for(hidden), caches_shapes(hidden)
+
+        self.counted: Tensor | None = None
+        if tiling.drops_ignored and not (
+            target is None or none_ignored(target, columns.ignore_index)
+        ):
+            self.counted = (target != columns.ignore_index).nonzero()[:, 0]
+        self.count = len(hidden if self.counted is None else self.counted)
+
+        widest = max(*(tile.stop - tile.start for tile in self.tiles), 1)
+        held = width if keep else widest
+        # Beside the logits: a tile's temporaries, the tables and the hidden states.
+        temporaries = (12 if self.is_native else 48) * widest
+        row_bytes = held * hidden.itemsize + temporaries + 80 * len(self.tiles) + 16 * features
+        most = tiling.rows * tiling.classes // max(widest, features)
+        limit = max(1, min(scratch_bytes // row_bytes, most))
+        if limit > 64:
+            limit -= limit % 64
+        while self._padded(limit) > limit:
+            limit -= 64 if limit > 64 else 1
+        self.chunk_count = -(-self.count // limit)
+        even = -(-self.count // max(self.chunk_count, 1))
+        self.step = self._padded(max(1, min(limit, even + -even % 64, self.count)))
+        self.chunk_count = -(-self.count // self.step)
+        self._logits = on_huge_pages(hidden.new_empty(self.step * held))
+
+    def _padded(self, rows: int) -> int:
+        return usual_rows(rows) if self.pads else rows
+
+    def __iter__(self) -> Iterator[Chunk]:
+        for start in range(0, self.count, self.step):
+            span = slice(start, start + self.step)
+            rows = span if self.counted is None else self.counted[span]
+            hidden = self.layer.hidden[rows]
+            target = None if self.target is None else self.target[rows]
+            if target is not None and not self.tiling.drops_ignored:  # or 0 * NaN reaches a weight
+                hidden = hidden.masked_fill((target == self.columns.ignore_index)[:, None], 0)
+            count = len(hidden)
+            if padding := self._padded(count) - count:
+                hidden = torch.nn.functional.pad(hidden, (0, 0, 0, padding))
+            yield Chunk(rows, count, hidden.contiguous(), target)
+        del self._logits
+
+    def _room(self, chunk: Chunk, tile: slice) -> Tensor:
+        rows, width = len(chunk.hidden), tile.stop - tile.start
+        start = tile.start * rows if self.keep else 0
+        return self._logits[start : start + rows * width].view(rows, width)
+
+    def _product(self, chunk: Chunk, tile: slice) -> Tensor:
+        logits, bias = self._room(chunk, tile), self.layer.bias
+        bias = None if bias is None else bias[tile]
+        write_product(logits, chunk.hidden, self.layer.weight[tile].t(), bias)
+        return logits
+
+    def _columns(self, tile: slice) -> Columns:
+        return self.columns._replace(
+            first_class=self.columns.first_class + tile.start,
+            tail=self.columns.tail if tile is self.tiles[-1] else 0,
+        )
+
+    def reduce(self, chunk: Chunk) -> Tensor:
+        """The chunk's table. It always has a field for the reject logit's derivative."""
+        shape = (len(self.tiles), TAIL + 1, chunk.size)
+        parts = chunk.hidden.new_zeros(shape, dtype=compute_dtype(chunk.hidden.dtype))
+        widths = []
+        for tile, part in zip(self.tiles, parts.unbind(), strict=True):
+            logits, columns = self._product(chunk, tile)[: chunk.size], self._columns(tile)
+            if self.is_native:
+                native.reduce(logits, chunk.target, columns, out=part)
+            else:
+                part[: columns.fields] = reference.reduce(logits, chunk.target, columns)
+            widths.append(logits.shape[1] - columns.tail)
+        return parts[0] if len(parts) == 1 else merge(parts, widths, self.columns)
+
+    def expand(
+        self,
+        chunk: Chunk,
+        tile: slice,
+        table: Tensor,
+        upstream: float | Tensor,
+        divisor: float | Tensor,
+    ) -> Tensor:
+        """The gradient of a tile's logits, in their place."""
+        padded = self._room(chunk, tile) if self.keep else self._product(chunk, tile)
+        logits, columns = padded[: chunk.size], self._columns(tile)
+        if self.is_native:
+            out = LogitGradients(logits)
+            native.expand(logits, chunk.target, columns, table, upstream, divisor, out)
+        else:
+            logits.copy_(reference.expand(logits, chunk.target, columns, table, upstream / divisor))
+        if len(padded) > chunk.size:
+            padded[chunk.size :] = 0
+        return padded
+
+
+class LayerGradients:
+    """Sums the gradient of each tensor of a sweep's layer that has a dtype in `dtypes`."""
+
+    def __init__(self, sweep: Sweep, dtypes: PerTensor[torch.dtype | None]) -> None:
+        self.sweep, self.dtypes, self.is_first = sweep, dtypes, True
+        layer = sweep.layer
+        self.wide = wide = compute_dtype(layer.hidden.dtype)
+        self.hidden = self.weight = self.bias = None
+        if dtypes.hidden:
+            self.hidden = self._new(layer.hidden.shape, dtypes.hidden, sweep.counted is not None)
+        if dtypes.weight:
+            dtype = wide if sweep.chunk_count > 1 else dtypes.weight
+            self.weight = self._new(layer.weight.shape, dtype, sweep.chunk_count == 0)
+        if dtypes.bias:
+            self.bias = self._new(layer.weight.shape[:1], wide, True)
+
+    def _new(self, shape: Sequence[int], dtype: torch.dtype | None, zero: bool) -> Tensor:
+        fresh = on_huge_pages(self.sweep.layer.hidden.new_empty(shape, dtype=dtype))
+        return fresh.zero_() if zero else fresh
+
+    def add(
+        self, chunk: Chunk, table: Tensor, upstream: float | Tensor, divisor: float | Tensor
+    ) -> None:
+        """Takes in a chunk's table of derivatives, times upstream / divisor."""
+        sweep = self.sweep
+        shape = chunk.hidden.shape if self.hidden is not None else (0,)
+        d_chunk = chunk.hidden.new_empty(shape, dtype=self.wide)
+        for tile in sweep.tiles:
+            d_logits = sweep.expand(chunk, tile, table, upstream, divisor)
+            if self.hidden is not None:
+                product = write_product if tile is sweep.tiles[0] else add_product
+                product(d_chunk, d_logits, sweep.layer.weight[tile])
+            if self.weight is not None:
+                product = write_product if self.is_first else add_product
+                product(self.weight[tile], d_logits.t(), chunk.hidden)
+            if self.bias is not None:
+                self.bias[tile] += d_logits.sum(0, dtype=self.wide)
+        if self.hidden is not None:
+            self.hidden[chunk.rows] = d_chunk[: chunk.size].to(self.hidden.dtype)
+        self.is_first = False
+
+    def result(self) -> PerTensor[Tensor | None]:
+        return PerTensor._make(
+            g if g is None or g.dtype == dtype else self._new(g.shape, dtype, False).copy_(g)
+            for g, dtype in zip((self.hidden, self.weight, self.bias), self.dtypes, strict=True)
+        )

@@ -1,0 +1,267 @@
+"""The kernels on logits, as operators and autograd Functions: `statistics` and `loss`."""
+
+import torch
+from torch import Tensor
+
+from .._core import reference
+from .._core.table import SHIFT, TAIL, Columns, derivative_table, row_shape
+from .._core.torch_internals import bare_apply
+from .._core.tracing import are_plain
+from .._kernels import native, outputs
+from .._kernels.native import Task
+from .._kernels.outputs import Forward
+from . import autograd, in_place, one_read, operators, packing
+from .autograd import Context
+from .operators import REVISION
+from .packing import COLUMNS, TASK, pack_columns, pack_task, unpack_columns, unpack_task
+from .routes import COMPILER, DIRECT, OPERATORS, REFERENCE, Engine
+
+
+@operators.kernel(
+    "reduce",
+    f"(Tensor logits, Tensor? target, {COLUMNS}) -> Tensor",
+    lambda logits, _, *packed: outputs.new_table(logits, unpack_columns(*packed)),
+)
+def _reduce(
+    logits: Tensor, target: Tensor | None, scale: Tensor | None, power: Tensor | None, text: str
+) -> Tensor:
+    columns = unpack_columns(scale, power, text)
+    return native.reduce(logits, packing.checked_target(logits, target, columns), columns)
+
+
+def _fake_forward(logits: Tensor, task: Task) -> Forward:
+    return outputs.new_forward(logits, task.target, task.objective.reduction)
+
+
+@operators.kernel(
+    "loss",
+    f"(Tensor logits, {TASK}) -> (Tensor loss, Tensor table, Tensor divisor)",
+    lambda logits, *packed: tuple(_fake_forward(logits, unpack_task(*packed))),
+)
+def _forward(logits: Tensor, *packed: packing.Argument) -> Forward:
+    task = unpack_task(*packed)
+    target = packing.checked_target(logits, task.target, task.columns)
+    width = logits.shape[task.columns.dim]
+    return native.forward(logits, packing.checked_task(task, logits, target, width))
+
+
+@operators.kernel(
+    "expand",
+    f"(Tensor logits, Tensor? target, Tensor table, Tensor? upstream, Tensor? divisor, {COLUMNS})"
+    " -> Tensor",
+    lambda logits, *_: outputs.new_gradient(logits),
+)
+def _expand(
+    logits: Tensor,
+    target: Tensor | None,
+    table: Tensor,
+    upstream: Tensor | None,
+    divisor: Tensor | None,
+    *packed: packing.Argument,
+) -> Tensor:
+    columns = unpack_columns(*packed)
+    target, rows = packing.checked_target(logits, target, columns), row_shape(logits, columns.dim)
+    return native.expand(
+        logits,
+        target,
+        columns,
+        packing.checked(
+            "table", table, logits, (columns.fields, *rows), (TAIL + 1 + columns.tail, *rows)
+        ),
+        packing.checked_numbers("upstream", upstream, logits, rows),
+        packing.checked_numbers("divisor", divisor, logits),
+        outputs.new_gradients(logits),
+    ).logits
+
+
+def _is_direct(*tensors: Tensor | None) -> bool:
+    """Backward may be watched or compiled, even where forward was not."""
+    return not torch.compiler.is_dynamo_compiling() and are_plain(*tensors)
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    """Saved-tensor hooks may hand back any layout."""
+    return None if tensor is None else tensor.contiguous()
+
+
+def _traced_gradient(
+    ctx: Context,
+    logits: Tensor,
+    target: Tensor | None,
+    table: Tensor,
+    upstream: Tensor | None = None,
+    divisor: Tensor | None = None,
+) -> Tensor:
+    if not ctx.compiler_reuses:
+        return _expand(logits, target, table, upstream, divisor, *pack_columns(ctx.columns))
+    # Inductor lets only its own pointwise code write over a dead input.
+    scale = 1.0 if upstream is None or divisor is None else upstream / divisor
+    return reference.expand(logits, target, ctx.columns, table, scale)
+
+
+def _note_inplace(ctx: Context, logits: Tensor, engine: Engine, inplace: bool) -> None:
+    ctx.inplace = inplace and engine is DIRECT and in_place.is_possible(logits)
+    ctx.compiler_reuses = inplace and torch.compiler.is_compiling()
+
+
+class _Statistics(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        logits: Tensor,
+        target: Tensor | None,
+        columns: Columns,
+        engine: Engine,
+        inplace: bool,
+    ) -> Tensor:
+        if engine is DIRECT:
+            table = native.reduce(logits, target, columns)
+        else:
+            table = _reduce(logits, target, *pack_columns(columns))
+        ctx.columns = columns
+        _note_inplace(ctx, logits, engine, inplace)
+        ctx.save_for_backward(logits, target, table)
+        return table
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, target, table = ctx.saved_tensors
+        if autograd.needs_reference(upstream):
+            return autograd.reference_gradients(
+                lambda u: reference.reduce(u, target, ctx.columns, table[SHIFT].detach()),
+                [logits],
+                ctx.needs_input_grad,
+                upstream,
+            )
+        table = derivative_table(upstream, table).contiguous()
+        if _is_direct(table, logits, target):
+            out = outputs.new_gradients(logits, None, ctx.inplace and in_place.claim(logits))
+            gradient = native.expand(
+                logits, _dense(target), ctx.columns, table, 1.0, 1.0, out
+            ).logits
+        else:
+            gradient = _traced_gradient(ctx, logits, target, table)
+        return gradient, None, None, None, None
+
+
+@operators.differentiable("statistics", f"Tensor logits, Tensor? target, bool inplace, {COLUMNS}")
+def _hidden_statistics(
+    logits: Tensor, target: Tensor | None, inplace: bool, *packed: packing.Argument
+) -> Tensor:
+    return statistics(OPERATORS, logits, target, unpack_columns(*packed), inplace)
+
+
+def statistics(
+    engine: Engine, logits: Tensor, target: Tensor | None, columns: Columns, inplace: bool = False
+) -> Tensor:
+    """The differentiable table of row statistics."""
+    if engine is REFERENCE:
+        return reference.reduce(logits, target, columns)
+    if engine is COMPILER:
+        packed = pack_columns(columns)
+        return _hidden_statistics(logits, target, inplace, *packed, revision=REVISION)
+    if engine is DIRECT and not (logits.requires_grad and torch.is_grad_enabled()):
+        return native.reduce(logits, target, columns)
+    return _Statistics.apply(logits, target, columns, engine, inplace)
+
+
+def _compact(upstream: Tensor) -> Tensor:
+    """Contiguous; or one number, if all rows share it, as they do after `.sum()`."""
+    if not upstream.dim():
+        return upstream
+    shared = upstream.numel() and not any(upstream.stride())
+    return upstream.as_strided((), ()) if shared else upstream.contiguous()
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        logits: Tensor,
+        reject_logit: Tensor | None,
+        task: Task,
+        engine: Engine,
+        inplace: bool,
+    ) -> Tensor:
+        _note_inplace(ctx, logits, engine, inplace)
+        ctx.guess = table = divisor = None
+        if engine is not DIRECT:
+            loss, table, divisor = _forward(logits, *pack_task(task))
+        elif (
+            logits.requires_grad
+            and one_read.applies(logits)
+            and not ctx.inplace
+            and (expected := one_read.expectation.take()) is not None
+        ):
+            wanted = (
+                reject_logit if reject_logit is not None and reject_logit.requires_grad else None
+            )
+            ctx.guess = one_read.Guess(outputs.new_gradients(logits, wanted), expected)
+            loss = native.one_read(logits, task, ctx.guess.gradients, expected)
+        else:
+            loss, table, divisor = native.forward(logits, task)
+        autograd.save(ctx, task, logits=logits, table=table, divisor=divisor)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        task, saved = autograd.load(ctx)
+        logits, target, columns = saved["logits"], task.target, task.columns
+        wants_logits, wants_reject, *_ = ctx.needs_input_grad
+        if autograd.needs_reference(upstream):
+
+            def definition(u: Tensor, reject: Tensor | None) -> Tensor:
+                sums = reference.reduce(u, target, columns)
+                return autograd.reference_loss(sums, task, reject, u.shape[columns.dim])
+
+            inputs = (logits, task.reject_logit)
+            return autograd.reference_gradients(definition, inputs, ctx.needs_input_grad, upstream)
+
+        direct = wants_logits and _is_direct(upstream, logits, target)
+        if direct:
+            guess, ctx.guess = ctx.guess, None  # or autograd would copy a gradient held here too
+            upstream = _compact(upstream)
+            if one_read.applies(logits) and one_read.expectation.came(upstream, guess):
+                return *guess.gradients, None, None, None
+        table, divisor = saved["table"], saved["divisor"]
+        if table is None:
+            _, table, divisor = _forward(logits, *pack_task(task))
+        if direct:
+            reject = task.reject_logit if wants_reject else None
+            inplace = ctx.inplace and in_place.claim(logits)
+            out = guess.gradients if guess else outputs.new_gradients(logits, reject, inplace)
+            native.expand(
+                logits, _dense(target), columns, table.contiguous(), upstream, divisor, out
+            )
+            return *out, None, None, None
+
+        d_logits = d_reject = None
+        if wants_logits:
+            d_logits = _traced_gradient(ctx, logits, target, table, upstream, divisor)
+        if wants_reject:
+            d_reject = autograd.reject_gradient(task, table, upstream, divisor)
+        return d_logits, d_reject, None, None, None
+
+
+_record_loss = bare_apply(_Loss)
+
+
+@operators.differentiable("differentiable_loss", f"Tensor logits, bool inplace, {TASK}")
+def _hidden_loss(logits: Tensor, inplace: bool, *packed: packing.Argument) -> Tensor:
+    return loss(OPERATORS, logits, autograd.without_derivatives(unpack_task(*packed)), inplace)
+
+
+def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> Tensor:
+    """The loss for a built-in Φ, all in the kernels."""
+    reject_logit = task.reject_logit
+    if engine is COMPILER:
+        return _hidden_loss(logits, inplace, *pack_task(task), revision=REVISION)
+    if engine is OPERATORS:
+        return _Loss.apply(logits, reject_logit, task, engine, inplace)
+    if torch.is_grad_enabled() and (
+        logits.requires_grad or (reject_logit is not None and reject_logit.requires_grad)
+    ):
+        return _record_loss(logits, reject_logit, task, engine, inplace)
+    if one_read.applies(logits):
+        return native.one_read(logits, task)
+    return native.forward(logits, task).loss
