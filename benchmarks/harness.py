@@ -57,7 +57,7 @@ def medians(
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -72,9 +72,9 @@ def peak_mib(step: Step, *leaves: torch.Tensor, device: str = "cpu") -> float:
         return (torch.cuda.max_memory_allocated() - before) / MIB
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     step()
-    return max(_status_bytes("VmHWM") - before, 0) / MIB
+    return max(status_bytes("VmHWM") - before, 0) / MIB
 
 
 def environment(device: str) -> dict[str, Any]:
