@@ -51,5 +51,6 @@ step tests 150 "${tests[@]}" -n 8 -k "(cuda or tensors_device) and not around_co
 wait $large || failed=1
 wait $sanitizer || failed=1
 step loss 150 python benchmarks/loss.py --device cuda --phis ce --save "$out/gpu_loss.json" || failed=1
+step in_place 40 python benchmarks/in_place.py --device cuda --dtypes bfloat16 --save "$out/gpu_in_place.json" || failed=1
 step linear 80 python benchmarks/linear.py --device cuda --dtypes bfloat16 --save "$out/gpu_linear.json" || failed=1
 exit $failed

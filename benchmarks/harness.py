@@ -30,12 +30,24 @@ def training_step(loss: Callable[[], torch.Tensor], *leaves: torch.Tensor) -> St
 
 
 def medians(
-    steps: Mapping[str, Step], seconds: float = 0.3, rounds: int = 5, device: str = "cpu"
+    steps: Mapping[str, Step],
+    seconds: float = 0.3,
+    rounds: int = 5,
+    device: str = "cpu",
+    prepare: Step | None = None,
 ) -> dict[str, float]:
-    """Milliseconds for each step. They take turns, so that a noisy spell hits all alike."""
-    batch = 10 if device == "cuda" else 1  # launches queue up, as they do in training
+    """Milliseconds for each step. They take turns, so that a noisy spell hits all alike.
+
+    `prepare` runs before every step, off the clock.
+    """
+    batch = (
+        10 if device == "cuda" and not prepare else 1
+    )  # launches queue up, as they do in training
 
     def once(step: Step) -> float:
+        if prepare:
+            prepare()
+            getattr(torch, device).synchronize()
         start = time.perf_counter()
         for _ in range(batch):
             step()

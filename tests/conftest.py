@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+import torch._functorch.config
 
 import reject_ops
 from reject_ops._kernels import chunks, loading, native
@@ -72,6 +73,14 @@ def default_backend(request, monkeypatch):
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def compiled_as_large(monkeypatch):
+    """Small logits take the route of large ones, which PyTorch's cache would not tell apart."""
+    monkeypatch.setattr("reject_ops._ops.logits._MOST_SCALED", 0)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -126,6 +126,32 @@ def collectives(mesh):
         assert counts == (2, in_backward), (forward.get_comm_counts(), backward.get_comm_counts())
 
 
+def sharded_layer(mesh, hooked=False):
+    layer = nn.Linear(3, 7, dtype=torch.float64)
+    if hooked:
+        return parallelize_module(layer, mesh, ColwiseParallel(use_local_output=False))
+    layer.weight = nn.Parameter(spread(layer.weight, mesh, 0))
+    return layer
+
+
+def own_batches(mesh):
+    """Where the ranks' rows differ, every rank raises, and the group works on afterwards."""
+    x, y, rank = random(5, 3), labels(5, 7), dist.get_rank()
+    one_row = x.detach().clone()
+    one_row[3, 1] += rank == 1
+    for hooked in (False, True):
+        head = RejectHead.from_linear(sharded_layer(mesh, hooked), 0.2)
+        for arguments in ([one_row], [one_row, y], [x[rank:]], [x[rank:], y[rank:]]):
+            with pytest.raises(ValueError, match="same rows on every rank"):
+                head(*arguments)
+        assert_near(head(x * (1 + rank * 1e-9), y), head(x, y), 1e-8)  # as rounding would
+
+    body = fully_shard(Tied().double(), mesh=mesh)
+    outside = RejectHead.from_linear(body.head.linear, 0.3)
+    with pytest.raises(ValueError, match="inside the module that FSDP wraps"):
+        outside(random(4, 6) + rank)
+
+
 def errors(mesh):
     u, y = spread(random(4, 6), mesh, 1), labels(4, 5)
     for culprits in ([0], range(mesh.size())):
@@ -138,6 +164,18 @@ def errors(mesh):
             )
         with pytest.raises(ValueError, match="cost must be"):
             reject_loss(u, y, torch.full((4,), 2.0 * guilty))
+        x, w = random(4, 3), spread(random(6, 3), mesh, 0)
+        head = RejectHead.from_linear(sharded_layer(mesh), 0.2)
+        for call in (
+            lambda cost: reject_loss(u, y, cost),
+            lambda cost: linear_reject_loss(x, w, y, cost),  # noqa: B023
+            lambda cost: head(x, y, cost),  # noqa: B023
+            lambda cost: head(x, cost=cost),  # noqa: B023
+        ):
+            with pytest.raises(ValueError, match="cost must be" if guilty else "another rank"):
+                call(2.0 * guilty)
+    with pytest.raises(ValueError, match="ranks' costs"):
+        reject_loss(u, y, dist.get_rank() / 10)
     with pytest.raises(ValueError, match="ranks' targets"):
         reject_loss(u, y * 0 + dist.get_rank(), 0.2)
     for placement in (Shard(0), Replicate()):
@@ -158,21 +196,50 @@ def compiled(mesh):
 
 
 def two_dimensional_mesh(mesh):
-    grid = init_device_mesh("cpu", (1, mesh.size()), mesh_dim_names=("data", "classes"))
-    u, y = random(5, 7), labels(5, 6)
-    sharded = distribute_tensor(u.detach(), grid, [Replicate(), Shard(1)]).requires_grad_()
-    assert_same(reject_loss(sharded, y, 0.2), [sharded], oracle.loss(u, y, 0.2), [u])
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "classes"))
+    u, x, w, y = random(5, 7), random(2, 5, 3), random(7, 3), labels(5, 6)
+    us = distribute_tensor(u.detach(), grid, [Replicate(), Shard(1)]).requires_grad_()
+    ws = distribute_tensor(w.detach(), grid, [Replicate(), Shard(0)]).requires_grad_()
+    assert_same(reject_loss(us, y, 0.2), [us], oracle.loss(u, y, 0.2), [u])
+    got, want = linear_reject_loss(x[0], ws, y, 0.2), oracle.linear_loss(x[0], w, y, 0.2)
+    assert_same(got, [x, ws], want, [x, w])
+
+    replica = grid.get_local_rank("data")
+    for call in (
+        lambda: linear_reject_loss(x[replica], ws, y, 0.2),
+        lambda: linear_predict(x[replica], ws),
+        lambda: linear_predict(x[0, replica:], ws),
+        lambda: reject_loss(us, y * 0 + replica, 0.2),
+    ):
+        with pytest.raises(ValueError, match="same rows on every rank"):
+            call()
+
+
+def tensor_parallel_under_fsdp(mesh):
+    """Each pair of ranks has its own batch, and shares the classes."""
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "classes"))
+    alone, x, y = RejectHead(3, 8, 0.3).double(), random(2, 5, 3), torch.randint(8, (2, 5))
+    head, replica = copy.deepcopy(alone), grid.get_local_rank("data")
+    head.linear.weight = nn.Parameter(spread(head.linear.weight, grid["classes"], 0))
+    fully_shard(head, mesh=grid["data"])
+    head(x[replica], y[replica]).backward()
+    alone(x, y).backward()
+    assert_near(head.linear.weight.grad.full_tensor(), alone.linear.weight.grad)
+    assert_near(head.linear.bias.grad.full_tensor(), alone.linear.bias.grad)
+    torch.testing.assert_close(head(x[replica]), alone(x[replica]))
 
 
 def tensor_parallel_head(mesh):
-    head, x, y = RejectHead(3, 7, 0.4, dtype=torch.float64), random(5, 3), labels(5, 7)
+    options = {"phi": "gce", "logit_scale": nn.Parameter(torch.tensor(1.5).double())}
+    head, x, y = RejectHead(3, 7, 0.4, dtype=torch.float64, **options), random(5, 3), labels(5, 7)
     hooked, bare = copy.deepcopy(head), copy.deepcopy(head)
     parallelize_module(hooked.linear, mesh, ColwiseParallel(use_local_output=False))
     bare.linear.weight = nn.Parameter(spread(head.linear.weight, mesh, 0))
     for twin in (hooked, bare):
-        ours, theirs = ([x, h.linear.weight] for h in (twin, head))
+        ours, theirs = ([x, h.linear.weight, h.logit_scale] for h in (twin, head))
         assert_same(twin(x, y), ours, head(x, y), theirs)
         torch.testing.assert_close(twin(x), head(x))
+        torch.testing.assert_close(twin.confidence(x), head.confidence(x))
 
 
 class Tied(nn.Module):
@@ -205,7 +272,8 @@ def data_parallel(mesh):
         for ours, theirs in zip(wrapped.parameters(), alone.parameters(), strict=True):
             assert_near(ours.full_tensor() if isinstance(ours, DTensor) else ours, theirs)
         with torch.no_grad():
-            torch.testing.assert_close(wrapped(tokens), alone(tokens))
+            own = tokens[dist.get_rank()]
+            torch.testing.assert_close(wrapped(own), alone(own))
     wrapped.reshard()
     with pytest.raises(RuntimeError, match="register_fsdp_forward_method"):
         wrapped.head.confidence(random(2, 6))
@@ -231,20 +299,22 @@ CHECKS = [
     collectives,
     errors,
     compiled,
-    two_dimensional_mesh,
+    own_batches,
     tensor_parallel_head,
     data_parallel,
     metrics,
 ]
+ON_FOUR_RANKS = [two_dimensional_mesh, tensor_parallel_under_fsdp]
 
 if __name__ == "__main__":
     store, rank, ranks = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=120), ranks, rank)
     whole_mesh = init_device_mesh("cpu", (ranks,))
-    for check in CHECKS:
+    for check in ON_FOUR_RANKS if ranks == 4 else CHECKS:
         torch.manual_seed(0)
         check(whole_mesh)
         print("passed", check.__name__, flush=True)
     dist.barrier()
+    print("finished")
     dist.destroy_process_group()

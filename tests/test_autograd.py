@@ -107,6 +107,7 @@ def operator_calls(device, dtype=torch.float32, reduction="mean"):
     learnt = (x.clone().requires_grad_(), w.clone().requires_grad_(), None, 1 << 20)
     return {
         "loss": (logits, *task),
+        **({"loss_and_gradients": (logits, *task)} if device == "cpu" else {}),
         "reduce": (logits, y, *columns),
         "expand": (logits, y, table, table[0], None, *columns),
         "linear_loss": (*layer, early, *task),
@@ -126,7 +127,8 @@ def operator_calls(device, dtype=torch.float32, reduction="mean"):
     ("dtype", "reduction"), [(torch.float32, "mean"), (torch.bfloat16, "none")]
 )
 def test_opcheck(device, name, dtype, reduction):
-    arguments = operator_calls(device, dtype, reduction)[name]
+    if (arguments := operator_calls(device, dtype, reduction).get(name)) is None:
+        pytest.skip("for the CPU alone")
     assert set(torch.library.opcheck(getattr(ops, name).default, arguments).values()) == {"SUCCESS"}
 
 

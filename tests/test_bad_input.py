@@ -7,7 +7,15 @@ import torch
 from conftest import EMULATED
 from oracle import NAN, problem, run_python
 
-from reject_ops import FromLogProb, RejectHead, RejectLoss, linear_reject_loss, reject_loss
+from reject_ops import (
+    FromLogProb,
+    RejectHead,
+    RejectLoss,
+    chow,
+    linear_reject_loss,
+    predict,
+    reject_loss,
+)
 
 on_the_host = pytest.mark.skipif(EMULATED, reason="CUDA asserts instead")
 
@@ -146,3 +154,38 @@ with torch.device("cpu" if conftest.EMULATED else "cuda"):
         cwd=os.path.dirname(__file__),
     )
     assert result.returncode != 0 and message in result.stderr + result.stdout
+
+
+@on_the_host
+@pytest.mark.parametrize("cost", [0.2, torch.tensor(0.2)])
+@pytest.mark.parametrize(
+    ("probs", "message"),
+    [
+        (torch.tensor([[0.9], [0.1]]), r"one column.*\[1 - p, p\]"),
+        (torch.tensor([0.9, 0.1, 0.6]), r"vector of probs.*\[1 - p, p\]"),
+        (torch.tensor([0.1, 0.2]), r"vector of probs.*\[1 - p, p\]"),
+        (torch.tensor([[3.0, -1]]), "For logits.*softmax"),
+        (torch.tensor([[0.5, -0.9]]), "For logits.*softmax"),
+        (torch.tensor([[-0.1, -2.4]]), "For logits.*softmax"),
+        (torch.tensor([[0.9, 0.8, 0.1]]), "summing to at most 1"),
+    ],
+)
+def test_chow_refuses_what_is_not_a_distribution(probs, message, cost):
+    with pytest.raises(ValueError, match=message):
+        chow(probs, cost)
+
+
+def test_chow_takes_one_row_and_rounded_or_truncated_ones():
+    assert not chow(torch.tensor([0.1, 0.9]), 0.2).rejected
+    assert not chow(torch.tensor([[0.1, 0.91], [0.0, 0.85]]).bfloat16(), 0.2).rejected.any()
+
+
+def test_a_binary_models_one_logit_is_refused():
+    for call in (predict, lambda u: reject_loss(u, torch.zeros(4).long(), 0.2)):
+        with pytest.raises(ValueError, match="binary model needs one logit for each"):
+            call(torch.randn(4, 1))
+
+
+def test_logits_are_refused_as_probability_targets(loss):
+    with pytest.raises(ValueError, match=r"must hold probabilities.*softmax"):
+        loss(problem()[0], torch.randn(6, 5), 0.2)

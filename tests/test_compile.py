@@ -1,13 +1,18 @@
 """Whole training steps under torch.compile."""
 
+import functools
 import re
 
+import oracle
 import pytest
 import torch
-from oracle import assert_near, problem
+from conftest import Backend
+from oracle import assert_near, pick, problem, seeded_cases
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor.utils import run_and_get_code
+from torch.utils.flop_counter import FlopCounterMode
 
 import reject_ops
 from reject_ops import FromLogProb, RejectHead, RejectLoss, linear_reject_loss, reject_loss
@@ -56,7 +61,7 @@ KINDS = ["function", "module", "linear", "head"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_inductor_runs_the_kernels_and_copies_no_logits(device, kind):
+def test_inductor_runs_the_kernels_and_copies_no_logits(device, kind, compiled_as_large):
     model, arguments = Model(kind).to(device), (*batch(37, device), 0.2, 0.6)
     got, sources = run_and_get_code(step, torch.compile(model, fullgraph=True), *arguments)
     for pair in zip(got, step(model, *arguments), strict=True):
@@ -65,6 +70,68 @@ def test_inductor_runs_the_kernels_and_copies_no_logits(device, kind):
     calls = re.findall(r"= torch\.ops\.reject_ops\.(loss|expand|linear_\w+)", code)
     assert calls == (["linear_loss"] if fused else ["loss", "expand"])
     assert len(re.findall(r"empty_strided_\w+\(\(37, 10[01]\)", code)) == (0 if fused else 1)
+
+
+def test_a_small_loss_is_one_operator():
+    u, y = problem()
+    loss = torch.compile(reject_loss, fullgraph=True)
+    _, sources = run_and_get_code(lambda: loss(u.requires_grad_(), y, 0.2).backward())
+    assert re.findall(r"= torch\.ops\.reject_ops\.(\w+)", "".join(sources)) == [
+        "loss_and_gradients"
+    ]
+
+
+@seeded_cases(30)
+def test_random_options_match_the_formula(device, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr("reject_ops._ops.logits._MOST_SCALED", pick(0, 1 << 18))
+    pixels, dtype = pick((), (4,)), pick(*oracle.DTYPES)
+    u, y = (torch.randn(5, 9, *pixels) * 3).to(dtype), torch.randint(8, (5, *pixels))
+    y[1] = pick(0, -100)
+    options = {"phi": pick(*oracle.PHIS), "reduction": pick(*oracle.REDUCTIONS)}
+    options["cost"] = pick(0.2, torch.tensor(0.3), torch.rand(y.shape))
+    if pick(False, True):
+        options["reject_logit"] = torch.randn(y.shape).to(dtype)
+        options["anchored"] = options["phi"] != "least_squares" and pick(False, True)
+    options["weight"] = pick(None, torch.rand(8 + ("reject_logit" in options)) + 0.1)
+    upstream = torch.randn(y.shape) if options["reduction"] == "none" else pick(3.0, 0.0, 100.0)
+    compiled = torch.compile(reject_loss, fullgraph=True, backend="aot_eager")
+    oracle.compare(
+        Backend("fused", device, [], False),
+        functools.partial(compiled, inplace=pick(False, True)),
+        oracle.loss,
+        {"input": u, "target": y, **options},
+        ["input", "reject_logit"],
+        upstream,
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch._dynamo.config.patch(only_allow_pt2_compliant_ops=True)
+def test_only_compliant_operators_are_used(kind):
+    model, arguments = Model(kind), (*batch(9, "cpu"), torch.rand(9), 0.6)
+    got = step(torch.compile(model, fullgraph=True, backend="aot_eager"), *arguments)
+    torch.testing.assert_close(got, step(model, *arguments))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("learnt_cost", [False, True])
+def test_compiled_autograd_after_an_eager_forward(device, kind, learnt_cost):
+    cost = torch.tensor(0.2, device=device, requires_grad=True) if learnt_cost else 0.2
+    model, arguments = Model(kind).to(device), (*batch(10, device), cost, 0.6)
+    for _ in range(3):  # after which forward makes the gradient
+        want = step(model, *arguments)
+    with compiled_autograd._enable(torch.compile(fullgraph=True, backend="aot_eager")):
+        got = [step(model, *arguments) for _ in range(2)]
+    torch.testing.assert_close(got, [want] * 2)
+
+
+@pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("none", 4)])
+def test_the_linear_loss_counts_its_flops(reduction, products):
+    x, w = torch.randn(9, 7, requires_grad=True), torch.randn(13, 7, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        linear_reject_loss(x, w, torch.arange(9), 0.2, reduction=reduction).sum().backward()
+    assert counter.get_total_flops() == products * 2 * 9 * 7 * 13
 
 
 def test_the_graph_that_caches_are_keyed_on_names_the_source_revision():
@@ -106,6 +173,8 @@ def test_bad_values_raise_when_compiled(backend):
         compiled(u, y * 0 + 5, 0.2, backend=backend)
     with pytest.raises(ValueError, match="cost must be"):
         compiled(u, y, 1.5, backend=backend)
+    with pytest.raises(ValueError, match="target is shaped"):
+        compiled(u, y[1:], 0.2, backend=backend)
 
 
 FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)

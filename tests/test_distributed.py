@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_rank_matches_one_process(tmp_path, ranks):
     script = Path(__file__).with_name("distributed_checks.py")
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -25,4 +25,4 @@ def test_every_rank_matches_one_process(tmp_path, ranks):
             process.kill()
     texts = [log.read_text() for log in logs]
     assert codes == [0] * ranks, "\n".join(texts)
-    assert all("passed metrics" in text for text in texts)
+    assert all("finished" in text for text in texts)

@@ -117,7 +117,7 @@ def test_logits_that_autograd_cannot_watch_are_spared(leaf):
 
 
 @pytest.mark.skipif(EMULATED, reason="the compiler is slow under sanitizers")
-def test_the_compiler_reuses_dead_logits(device):
+def test_the_compiler_reuses_dead_logits(device, compiled_as_large):
     torch.compiler.reset()
     layer = torch.nn.Linear(8, 101, bias=False, device=device)
     x, y = torch.randn(37, 8, device=device), torch.randint(100, (37,), device=device)

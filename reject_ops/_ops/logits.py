@@ -1,9 +1,12 @@
 """The kernels on logits, as operators and autograd Functions: `statistics` and `loss`."""
 
+import enum
+
 import torch
 from torch import Tensor
 
 from .._core import reference
+from .._core.dtypes import in_compute_type
 from .._core.table import SHIFT, TAIL, Columns, derivative_table, row_shape
 from .._core.torch_internals import bare_apply
 from .._core.tracing import are_plain
@@ -15,6 +18,19 @@ from .autograd import Context
 from .operators import REVISION
 from .packing import COLUMNS, TASK, pack_columns, pack_task, unpack_columns, unpack_task
 from .routes import COMPILER, DIRECT, OPERATORS, REFERENCE, Engine
+
+
+class _Writing(enum.Enum):
+    """How the logits' gradient gets written."""
+
+    FRESH = enum.auto()  # by expand, into new memory
+    IN_PLACE = enum.auto()  # by expand, over the logits
+    POINTWISE = enum.auto()  # by a compiler, which lets only its own code overwrite a dead input
+    SCALED = enum.auto()  # in forward, for a compiler to scale: that spares backward's operator
+
+
+_FRESH, _IN_PLACE, _POINTWISE, _SCALED = _Writing
+_MOST_SCALED = 1 << 18  # logits; beyond this, scaling them takes longer than an operator's dispatch
 
 
 @operators.kernel(
@@ -29,20 +45,38 @@ def _reduce(
     return native.reduce(logits, packing.checked_target(logits, target, columns), columns)
 
 
-def _fake_forward(logits: Tensor, task: Task) -> Forward:
-    return outputs.new_forward(logits, task.target, task.objective.reduction)
+def _checked(logits: Tensor, packed: packing.Packed) -> Task:
+    task = unpack_task(*packed)
+    target = packing.checked_target(logits, task.target, task.columns)
+    return packing.checked_task(task, logits, target, logits.shape[task.columns.dim])
+
+
+def _fake_forward(logits: Tensor, *packed: packing.Argument) -> tuple[Tensor, ...]:
+    task = unpack_task(*packed)
+    return tuple(outputs.new_forward(logits, task.target, task.objective.reduction))
 
 
 @operators.kernel(
-    "loss",
-    f"(Tensor logits, {TASK}) -> (Tensor loss, Tensor table, Tensor divisor)",
-    lambda logits, *packed: tuple(_fake_forward(logits, unpack_task(*packed))),
+    "loss", f"(Tensor logits, {TASK}) -> (Tensor loss, Tensor table, Tensor divisor)", _fake_forward
 )
 def _forward(logits: Tensor, *packed: packing.Argument) -> Forward:
+    return native.forward(logits, _checked(logits, packed))
+
+
+def _fake_one_read(logits: Tensor, *packed: packing.Argument) -> list[Tensor]:
     task = unpack_task(*packed)
-    target = packing.checked_target(logits, task.target, task.columns)
-    width = logits.shape[task.columns.dim]
-    return native.forward(logits, packing.checked_task(task, logits, target, width))
+    loss = outputs.new_losses(logits, task.target, task.objective.reduction)
+    d_reject = [] if task.reject_logit is None else [loss.new_empty(task.target.shape)]
+    return [loss, outputs.new_gradient(logits), *d_reject]
+
+
+@operators.kernel("loss_and_gradients", f"(Tensor logits, {TASK}) -> Tensor[]", _fake_one_read)
+def _one_read(logits: Tensor, *packed: packing.Argument) -> list[Tensor]:
+    """For an upstream gradient of 1, on the CPU."""
+    task = _checked(logits, packed)
+    out = outputs.new_gradients(logits, task.reject_logit)
+    results = [native.one_read(logits, task, out), out.logits]
+    return results if out.reject_logit is None else [*results, out.reject_logit]
 
 
 @operators.kernel(
@@ -92,16 +126,14 @@ def _traced_gradient(
     upstream: Tensor | None = None,
     divisor: Tensor | None = None,
 ) -> Tensor:
-    if not ctx.compiler_reuses:
+    if ctx.writing is not _POINTWISE:
         return _expand(logits, target, table, upstream, divisor, *pack_columns(ctx.columns))
-    # Inductor lets only its own pointwise code write over a dead input.
     scale = 1.0 if upstream is None or divisor is None else upstream / divisor
     return reference.expand(logits, target, ctx.columns, table, scale)
 
 
-def _note_inplace(ctx: Context, logits: Tensor, engine: Engine, inplace: bool) -> None:
-    ctx.inplace = inplace and engine is DIRECT and in_place.is_possible(logits)
-    ctx.compiler_reuses = inplace and torch.compiler.is_compiling()
+def _writing(engine: Engine, logits: Tensor, inplace: bool) -> _Writing:
+    return _IN_PLACE if inplace and engine is DIRECT and in_place.is_possible(logits) else _FRESH
 
 
 class _Statistics(torch.autograd.Function):
@@ -112,14 +144,13 @@ class _Statistics(torch.autograd.Function):
         target: Tensor | None,
         columns: Columns,
         engine: Engine,
-        inplace: bool,
+        writing: _Writing,
     ) -> Tensor:
         if engine is DIRECT:
             table = native.reduce(logits, target, columns)
         else:
             table = _reduce(logits, target, *pack_columns(columns))
-        ctx.columns = columns
-        _note_inplace(ctx, logits, engine, inplace)
+        ctx.columns, ctx.writing = columns, writing
         ctx.save_for_backward(logits, target, table)
         return table
 
@@ -135,7 +166,9 @@ class _Statistics(torch.autograd.Function):
             )
         table = derivative_table(upstream, table).contiguous()
         if _is_direct(table, logits, target):
-            out = outputs.new_gradients(logits, None, ctx.inplace and in_place.claim(logits))
+            out = outputs.new_gradients(
+                logits, None, ctx.writing is _IN_PLACE and in_place.claim(logits)
+            )
             gradient = native.expand(
                 logits, _dense(target), ctx.columns, table, 1.0, 1.0, out
             ).logits
@@ -148,7 +181,8 @@ class _Statistics(torch.autograd.Function):
 def _hidden_statistics(
     logits: Tensor, target: Tensor | None, inplace: bool, *packed: packing.Argument
 ) -> Tensor:
-    return statistics(OPERATORS, logits, target, unpack_columns(*packed), inplace)
+    writing = _POINTWISE if inplace else _FRESH
+    return _Statistics.apply(logits, target, unpack_columns(*packed), OPERATORS, writing)
 
 
 def statistics(
@@ -162,7 +196,7 @@ def statistics(
         return _hidden_statistics(logits, target, inplace, *packed, revision=REVISION)
     if engine is DIRECT and not (logits.requires_grad and torch.is_grad_enabled()):
         return native.reduce(logits, target, columns)
-    return _Statistics.apply(logits, target, columns, engine, inplace)
+    return _Statistics.apply(logits, target, columns, engine, _writing(engine, logits, inplace))
 
 
 def _compact(upstream: Tensor) -> Tensor:
@@ -181,16 +215,20 @@ class _Loss(torch.autograd.Function):
         reject_logit: Tensor | None,
         task: Task,
         engine: Engine,
-        inplace: bool,
+        writing: _Writing,
     ) -> Tensor:
-        _note_inplace(ctx, logits, engine, inplace)
-        ctx.guess = table = divisor = None
+        ctx.writing, ctx.guess = writing, None
+        if writing is _SCALED:
+            loss, d_logits, *rest = _one_read(logits, *pack_task(task))
+            autograd.save(ctx, task, logits=logits, d_logits=d_logits, d_reject=(*rest, None)[0])
+            return loss
+        table = divisor = None
         if engine is not DIRECT:
             loss, table, divisor = _forward(logits, *pack_task(task))
         elif (
             logits.requires_grad
             and one_read.applies(logits)
-            and not ctx.inplace
+            and writing is _FRESH
             and (expected := one_read.expectation.take()) is not None
         ):
             wanted = (
@@ -217,6 +255,14 @@ class _Loss(torch.autograd.Function):
             inputs = (logits, task.reject_logit)
             return autograd.reference_gradients(definition, inputs, ctx.needs_input_grad, upstream)
 
+        if ctx.writing is _SCALED:
+            scale = each = upstream
+            if upstream.dim():  # an ignored row's may be NaN
+                scale = torch.where(target == columns.ignore_index, 0, upstream)
+                each = scale.unsqueeze(columns.dim)
+            d_reject = saved["d_reject"] * scale if wants_reject else None
+            return saved["d_logits"] * each, d_reject, None, None, None
+
         direct = wants_logits and _is_direct(upstream, logits, target)
         if direct:
             guess, ctx.guess = ctx.guess, None  # or autograd would copy a gradient held here too
@@ -228,7 +274,7 @@ class _Loss(torch.autograd.Function):
             _, table, divisor = _forward(logits, *pack_task(task))
         if direct:
             reject = task.reject_logit if wants_reject else None
-            inplace = ctx.inplace and in_place.claim(logits)
+            inplace = ctx.writing is _IN_PLACE and in_place.claim(logits)
             out = guess.gradients if guess else outputs.new_gradients(logits, reject, inplace)
             native.expand(
                 logits, _dense(target), columns, table.contiguous(), upstream, divisor, out
@@ -248,7 +294,22 @@ _record_loss = bare_apply(_Loss)
 
 @operators.differentiable("differentiable_loss", f"Tensor logits, bool inplace, {TASK}")
 def _hidden_loss(logits: Tensor, inplace: bool, *packed: packing.Argument) -> Tensor:
-    return loss(OPERATORS, logits, autograd.without_derivatives(unpack_task(*packed)), inplace)
+    return traced_loss(logits, autograd.without_derivatives(unpack_task(*packed)), inplace)
+
+
+def traced_loss(logits: Tensor, task: Task, inplace: bool) -> Tensor:
+    """What a compiler finds under the operator that Dynamo does not look into."""
+    writing = _POINTWISE if inplace else _FRESH
+    size = logits.numel()  # symbolic where the graph serves many shapes
+    if (
+        isinstance(size, int)
+        and size <= _MOST_SCALED
+        and one_read.applies(logits)
+        and logits.requires_grad
+        and torch.is_grad_enabled()
+    ):  # widened, so that half precision is still rounded once
+        logits, writing = in_compute_type(logits, logits), _SCALED
+    return _Loss.apply(logits, task.reject_logit, task, OPERATORS, writing)
 
 
 def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> Tensor:
@@ -257,11 +318,11 @@ def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> T
     if engine is COMPILER:
         return _hidden_loss(logits, inplace, *pack_task(task), revision=REVISION)
     if engine is OPERATORS:
-        return _Loss.apply(logits, reject_logit, task, engine, inplace)
+        return _Loss.apply(logits, reject_logit, task, engine, _FRESH)
     if torch.is_grad_enabled() and (
         logits.requires_grad or (reject_logit is not None and reject_logit.requires_grad)
     ):
-        return _record_loss(logits, reject_logit, task, engine, inplace)
+        return _record_loss(logits, reject_logit, task, engine, _writing(engine, logits, inplace))
     if one_read.applies(logits):
         return native.one_read(logits, task)
     return native.forward(logits, task).loss

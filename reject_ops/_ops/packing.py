@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.arguments import check_floats, check_tensor
-from .._core.dtypes import compute_dtype
+from .._core.dtypes import FLOATS, compute_dtype
 from .._core.objective import PHIS, Objective
 from .._core.table import MOMENTS, SUMMARY, Columns, row_shape
 from .._core.torch_internals import constant_when_compiled
@@ -47,8 +47,12 @@ def _constant(value: Any) -> object:
     return guard_scalar(value)
 
 
+def encode(fields: dict[str, object]) -> str:
+    return _encoded(**{name: _constant(value) for name, value in fields.items()})
+
+
 def _packed(record: Columns | Objective, *tensors: float | Tensor | None) -> Packed:
-    text = _encoded(**{name: _constant(getattr(record, name)) for name in record._fields})
+    text = encode({name: getattr(record, name) for name in record._fields})
     return *(value if isinstance(value, Tensor) else None for value in tensors), text
 
 
@@ -108,7 +112,8 @@ def checked(
     """`value` made contiguous, if it is None or has one of `shapes` and the compute type."""
     if value is None:
         return None
-    check_tensor(name, value, like.device)
+    if not (value.is_cpu and like.is_cpu):
+        check_tensor(name, value, like.device)
     dtype = dtype or compute_dtype(like.dtype)
     if value.dtype is not dtype or value.shape not in shapes:
         raise ValueError(
@@ -130,7 +135,8 @@ def checked_numbers(
 
 
 def check_columns(like: Tensor, shape: tuple[int, ...], columns: Columns) -> None:
-    check_floats("logits", like)
+    if like.dtype not in FLOATS:
+        check_floats("logits", like)
     if not (
         0 <= columns.dim < len(shape)
         and 0 <= columns.tail <= shape[columns.dim]
@@ -167,5 +173,7 @@ def checked_task(task: Task, like: Tensor, target: Tensor, width: int) -> Task:
             q=checked_numbers("q", objective.q, like),
             weight=checked("weight", objective.weight, like, (width - columns.tail,)),
         )
+    elif task.reject_logit is None and target is task.target:
+        return task
     reject_logit = checked("reject_logit", task.reject_logit, like, target.shape)
     return Task(target, reject_logit, columns, objective)

@@ -19,7 +19,8 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 CSRC, BUILD = ROOT / "csrc", ROOT / "build" / "native"
 KERNEL_TESTS = [
-    f"tests/test_{name}.py" for name in ("shapes", "values", "linear", "bad_input", "one_read")
+    f"tests/test_{name}.py"
+    for name in ("shapes", "values", "linear", "bad_input", "one_read", "in_place", "routes")
 ]
 STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 
