@@ -21,18 +21,20 @@ message(STATUS "reject_ops: building CPU kernels for ${CMAKE_SYSTEM_PROCESSOR}")
 
 if(NOT REJECT_OPS_CUDA MATCHES "^(auto|on|off)$")
   message(FATAL_ERROR "REJECT_OPS_CUDA must be auto, on or off, got '${REJECT_OPS_CUDA}'")
-elseif(NOT REJECT_OPS_CUDA STREQUAL "off")
-  find_program(NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+elseif(REJECT_OPS_CUDA STREQUAL "off")
+  set(cuda_obstacle "REJECT_OPS_CUDA is off")
+else()
+  include(cuda/toolkit.cmake)
 endif()
-if(NVCC)
+if(NOT DEFINED cuda_obstacle)
   set(CMAKE_CUDA_COMPILER ${NVCC})
-  set(CMAKE_CUDA_ARCHITECTURES 80)  # for the compiler check alone
+  set(CMAKE_CUDA_ARCHITECTURES ${newest})  # for the compiler check alone
   enable_language(CUDA)
   add_subdirectory(cuda)
 elseif(REJECT_OPS_CUDA STREQUAL "on")
-  message(FATAL_ERROR "REJECT_OPS_CUDA is on, but nvcc is neither in CUDA_HOME nor on PATH")
+  message(FATAL_ERROR "REJECT_OPS_CUDA is on, but ${cuda_obstacle}")
 else()
-  message(STATUS "reject_ops: no CUDA kernels (REJECT_OPS_CUDA=${REJECT_OPS_CUDA}, nvcc not used)")
+  message(STATUS "reject_ops: no CUDA kernels, since ${cuda_obstacle}")
   # A kept build folder may hold one from an earlier build.
   install(CODE [[
     file(GLOB stale "${CMAKE_INSTALL_PREFIX}/reject_ops/_cuda.*")

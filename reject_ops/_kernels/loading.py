@@ -34,7 +34,7 @@ def _load(device_type: str, index: int | None) -> str:
         with torch.cuda.device(index):
             if reason := modules["cuda"].probe(torch.cuda.current_device()):
                 return (
-                    f"{name} cannot run on this GPU ({reason}). It needs compute capability 8.0 "
+                    f"{name} cannot run on this GPU ({reason}). It needs compute capability 7.5 "
                     "or later, and a build for this GPU by a CUDA release that the driver supports"
                 )
     return ""

@@ -22,6 +22,11 @@ KERNEL_TESTS = [
     f"tests/test_{name}.py"
     for name in ("shapes", "values", "linear", "bad_input", "one_read", "in_place", "routes")
 ]
+CMAKE = [
+    "-GNinja",
+    f"-DPython_EXECUTABLE={sys.executable}",
+    f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+]
 STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", f"-I{CSRC}"]
 
 # Faults planted in a copy of the CUDA source, and what must then be reported.
@@ -46,17 +51,7 @@ def output(*command, **options):
 
 
 def build_sanitized(target, source=CSRC, folder=BUILD / "sanitized"):
-    settings = [f"-DCSRC={source}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
-    output(
-        "cmake",
-        "-S",
-        HERE,
-        "-B",
-        folder,
-        "-GNinja",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        *settings,
-    )
+    output("cmake", "-S", HERE, "-B", folder, *CMAKE, f"-DCSRC={source}")
     run("cmake", "--build", folder, "--target", target, "--parallel", os.cpu_count())
     return folder
 
@@ -134,6 +129,31 @@ def cuda_code():
         print(f"{architecture}: no spills, and 128-bit accesses in all {len(kernels)} row kernels")
 
 
+def unusable_nvcc():
+    """`auto` then configures a CPU build and says why, and `on` fails."""
+    home = BUILD / "broken"
+    (home / "bin").mkdir(parents=True, exist_ok=True)
+    (home / "bin" / "nvcc").write_text('#!/bin/sh\necho sm_90; echo "too old" >&2; exit 1\n')
+    (home / "bin" / "nvcc").chmod(0o755)
+    for change, reason in (
+        ({"CUDA_HOME": home}, "too old"),
+        ({"TORCH_CUDA_ARCH_LIST": 7.0}, "7.5"),
+    ):
+        environment = os.environ | {name: str(value) for name, value in change.items()}
+        for mode in ("auto", "on"):
+            command = [
+                "cmake",
+                "-S",
+                CSRC,
+                "-B",
+                home / "build",
+                *CMAKE,
+                f"-DREJECT_OPS_CUDA={mode}",
+            ]
+            report = output(*command, env=environment, check=mode == "auto")
+            assert reason in report and ("CMake Error" in report) == (mode == "on"), report
+
+
 def older_x86():
     """The installed module, on processors without AVX-512 and without AVX."""
     for processor, best in (("Haswell", "avx2"), ("Nehalem", "baseline")):
@@ -166,7 +186,10 @@ def clang():
         run(*check, f"-march={level}", CSRC / "cpu" / "kernels.cpp")
 
 
-CHECKS = {f.__name__: f for f in (cuda_code, cuda_on_host, cpu_sanitized, older_x86, neon, clang)}
+CHECKS = {
+    f.__name__: f
+    for f in (cuda_code, unusable_nvcc, cuda_on_host, cpu_sanitized, older_x86, neon, clang)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
