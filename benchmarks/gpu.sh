@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # On a machine with a GPU, nvcc, g++, PyTorch and pytest-xdist: builds offline, tests, sanitises, times.
 #   benchmarks/gpu.sh [FOLDER FOR RESULTS]
-# Every step runs even if one fails, and each has a time limit; together they stay under 8 minutes.
+# Every step runs even if one fails, and each has a time limit; together they stay under 10 minutes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${1:-benchmarks/results}
@@ -34,11 +34,11 @@ print(sysconfig.get_config_var("EXT_SUFFIX"), "sm_%d%d" % torch.cuda.get_device_
   wait
   g++ $flags -fPIC -fvisibility=hidden -fopenmp -shared csrc/cpu/backend.cpp csrc/cpu/module.cpp \
     build/gpu/*.o -o "reject_ops/_cpu$suffix"
-  python -m reject_ops
 }
 export -f build
 
 step build 120 bash -c build || exit 1
+step self_check 60 python -m reject_ops || failed=1
 tests=(python -m pytest -q -rfE -p no:cacheprovider)
 step large 150 "${tests[@]}" -m slow -k cuda &
 large=$!
@@ -50,7 +50,7 @@ sanitizer=$!
 step tests 150 "${tests[@]}" -n 8 -k "(cuda or tensors_device) and not around_compile" || failed=1
 wait $large || failed=1
 wait $sanitizer || failed=1
-step loss 150 python benchmarks/loss.py --device cuda --phis ce --save "$out/gpu_loss.json" || failed=1
+step loss 120 python benchmarks/loss.py --device cuda --phis ce --save "$out/gpu_loss.json" || failed=1
 step in_place 40 python benchmarks/in_place.py --device cuda --dtypes bfloat16 --save "$out/gpu_in_place.json" || failed=1
-step linear 80 python benchmarks/linear.py --device cuda --dtypes bfloat16 --save "$out/gpu_linear.json" || failed=1
+step linear 70 python benchmarks/linear.py --device cuda --dtypes bfloat16 --save "$out/gpu_linear.json" || failed=1
 exit $failed

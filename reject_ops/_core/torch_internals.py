@@ -11,10 +11,14 @@ from torch.utils import _pytree as pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-assert_async = torch._assert_async
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Without waiting for the device, except on MPS, where older releases have no such kernel."""
+    torch._assert_async(condition.cpu() if condition.is_mps else condition, message)
 
 
 def current_stream(device: int) -> int:
