@@ -178,6 +178,8 @@ def errors(mesh):
         reject_loss(u, y, dist.get_rank() / 10)
     with pytest.raises(ValueError, match="ranks' targets"):
         reject_loss(u, y * 0 + dist.get_rank(), 0.2)
+    with pytest.raises(TypeError, match="DTensor is not possible"):
+        reject_loss(u, torch.full((4, 5), 0.2), 0.2)
     for placement in (Shard(0), Replicate()):
         with pytest.raises(ValueError, match=r"must be Shard\(1\)"):
             reject_loss(u.redistribute(placements=[placement]), y, 0.2)

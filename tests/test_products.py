@@ -1,5 +1,6 @@
 """Which matrix products the linear loss issues, on processors and devices other than this one."""
 
+import itertools
 import random
 
 import pytest
@@ -70,3 +71,21 @@ def test_without_kernels_the_linear_loss_still_works_in_chunks(monkeypatch, opti
     assert max(event.self_cpu_memory_usage for event in trace.events()) < 1 << 19
     want = linear_reject_loss(x, w, y, 0.2, backend="reference", **options)
     torch.testing.assert_close(got, torch.autograd.grad(want.sum(), (x, w)), rtol=1e-4, atol=1e-4)
+
+
+def peak_bytes(step):
+    with profile(profile_memory=True) as trace:
+        step()
+    events = trace.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate(change for _, change in changes))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_scratch_bytes_bounds_what_a_step_holds(dtype, reduction):
+    x, w = (torch.randn(rows, 8).to(dtype).requires_grad_() for rows in (1000, 5001))
+    y, options = torch.randint(5000, (1000,)), {"reduction": reduction, "scratch_bytes": 1 << 22}
+    peak = peak_bytes(lambda: linear_reject_loss(x, w, y, 0.2, **options).sum().backward())
+    gradients_and_accumulator = 3 * 4 * (x.numel() + w.numel())
+    assert 1 << 19 < peak < (1 << 22) + gradients_and_accumulator

@@ -164,3 +164,9 @@ def test_an_empty_shard(backend, rows, strides, dtype):
     )
     assert not table[1:].any()
     assert torch.autograd.grad(table.sum(), u)[0].shape == u.shape
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint16", "uint32", "uint64"])
+def test_targets_of_any_integer_type(dtype):
+    u, y = torch.randn(6, 5), torch.randint(4, (6,))
+    assert torch.equal(reject_loss(u, y.to(getattr(torch, dtype)), 0.2), reject_loss(u, y, 0.2))

@@ -14,8 +14,6 @@ from .torch_internals import is_transformed
 from .tracing import varies_when_compiled, whole
 
 DEFAULT_Q = 0.7
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_UNSIGNED = (torch.uint16, torch.uint32)
 
 
 def from_numpy(value: Any) -> Any:
@@ -70,7 +68,7 @@ def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) 
         target = whole(target)
     check_tensor("target", target, device)
     if target.dtype is not torch.int64:
-        if target.dtype not in _INTEGERS + _UNSIGNED:
+        if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
             raise TypeError(f"target must hold integer class indices, got {target.dtype}")
         target = target.long()
     if target.shape != shape:
