@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 from . import torch_internals as internals
 
 _T = TypeVar("_T", bound=tuple[Any, ...])
+_twins: dict[type, type] = {}
 
 
 def saved_as_tuple(cls: type[_T]) -> type[_T]:
     # Without a callable `_asdict`, PyTorch no longer takes the class for a named tuple.
     twin = type(cls.__name__, (cls,), {"__slots__": (), "_asdict": None})
     internals.register_tuples(named=cls, plain=twin)
-    cls.exported = twin  # type: ignore[attr-defined]
+    _twins[cls] = twin
     return cls
 
 
 def portable(value: _T) -> _T:
-    return type(value).exported(*value) if internals.is_exporting() else value  # type: ignore[attr-defined]
+    return _twins[type(value)](*value) if internals.is_exporting() else value
