@@ -10,6 +10,7 @@ from ._core.decision import Decision
 from ._core.dtypes import in_compute_type
 from ._core.objective import UNANCHORED, LossOptions
 from ._core.table import row_shape
+from ._fitting.scores import check_class_logits
 from ._ops import losses, sources
 from .metrics import Outcomes, sums_by_margin
 
@@ -71,6 +72,7 @@ def fit_temperature(
 ) -> float:
     """The T at which softmax(input / T) is likeliest. `input` holds the K class logits alone."""
     dim = arguments.class_dim(input, dim)
+    check_class_logits(input, dim)
     input, target = differentiable(input), differentiable(target)
     rows = row_shape(input, dim)
     ignored = (arguments.class_indices(target, rows, input.device) == ignore_index).unsqueeze(dim)

@@ -10,6 +10,7 @@ from ._core.decision import Decision
 from ._core.objective import CHOW, UNANCHORED, LossOptions
 from ._core.rows import without_ignored
 from ._core.tracing import is_distributed, whole
+from ._fitting.scores import check_two_classes
 from ._kernels.products import on_usual_rows
 from ._ops import deciding, losses
 from ._ops.class_layer import ClassLayer, like_layer
@@ -95,7 +96,7 @@ class RejectHead(LossSettings):
 
     def confidence(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The best class's probability at the fitted temperature, and that class."""
-        self._check_unsharded()
+        self._check_can_fit()
         with torch.no_grad(), self._class_layer().source(whole(input)) as source:
             call = deciding.check_summary(self._heated(source), self.backend)
         summary = deciding.summarise(call)
@@ -115,7 +116,7 @@ class RejectHead(LossSettings):
         The offset minimises the risk, or meets `coverage` or `accepted_error` as in `fit_offset`.
         Both are kept in the `state_dict`; the loss uses neither.
         """
-        self._check_unsharded()
+        self._check_can_fit()
         cost, target = self.cost if cost is None else cost, differentiable(target)
         target = arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
         input = differentiable(without_ignored(input, target, self.ignore_index))
@@ -161,7 +162,8 @@ class RejectHead(LossSettings):
     def set_extra_state(self, state: Tensor) -> None:
         self.temperature, self.offset = state.tolist()
 
-    def _check_unsharded(self) -> None:
+    def _check_can_fit(self) -> None:
+        check_two_classes(self.num_classes)
         if is_distributed(self.reject.weight):
             raise RuntimeError(
                 "FSDP gathers the weights only around forward: register this method with "

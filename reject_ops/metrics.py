@@ -108,6 +108,11 @@ def class_coverage(
     return counts[:, 0] / counts.sum(1)
 
 
+def _steps(values: Tensor) -> Tensor:
+    """The rise to each point, from 0. torchmetrics strips a curve of one point of its dimension."""
+    return values.reshape(-1).diff(prepend=values.new_zeros(1))
+
+
 class RiskCoverage(NamedTuple):
     """One point for each distinct margin, rising: every row up to that margin is answered.
 
@@ -124,8 +129,11 @@ class RiskCoverage(NamedTuple):
         return RiskCoverage(answered / len(margin), errors / answered, cuts)
 
     def _area(self, heights: Tensor) -> Tensor:
-        steps = self.coverage.diff(prepend=self.coverage.new_zeros(1))
-        return (steps * heights).sum() if len(heights) else heights.sum() * torch.nan
+        return (
+            (_steps(self.coverage) * heights).sum()
+            if heights.numel()
+            else heights.sum() * torch.nan
+        )
 
     def aurc(self) -> Tensor:
         """The mean over rows of the accepted error at the row's own margin."""
@@ -134,7 +142,7 @@ class RiskCoverage(NamedTuple):
     def augrc(self) -> Tensor:
         """The area under (wrong answers / all rows) against coverage, by trapezoids from 0."""
         risk = self.accepted_error * self.coverage
-        return self._area(risk - risk.diff(prepend=risk.new_zeros(1)) / 2)
+        return self._area(risk - _steps(risk) / 2)
 
     def plot(self, ax: Any = None, **line_options: Any) -> Any:
         """Draws the curve on a matplotlib Axes, the current one by default, and returns that."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._core import arguments
+from ._core import arguments, ranges
 from ._core.arguments import log_mass
 from ._core.decision import Decision, decide
 from ._core.torch_internals import KeepsBufferDtypes
@@ -16,6 +16,10 @@ _FOLDS = 4
 # Ridge penalties on the standardised hidden state, tried in turn. The first leaves it out.
 _PENALTIES = (torch.inf, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003, 0.001)
 _CONFIDENCE_FEATURES = 2
+_NOT_A_CONFIDENCE = (
+    "confidence must be the best class's probability, in [0, 1]. For logits, pass "
+    "logits.softmax(-1).amax(-1)."
+)
 
 
 def _features(hidden: Tensor, confidence: Tensor) -> Tensor:
@@ -50,10 +54,10 @@ class CorrectnessRejector(KeepsBufferDtypes):
 
     def __init__(self, in_features: int, *, device: Any = None) -> None:
         super().__init__()
-        weight = torch.zeros(_CONFIDENCE_FEATURES + in_features, device=device)
+        weight = torch.zeros(_CONFIDENCE_FEATURES + in_features, device=device, dtype=torch.float32)
         weight[0], weight[1] = 1, -1
         self.register_buffer("weight", weight)
-        self.register_buffer("bias", torch.zeros((), device=device))
+        self.register_buffer("bias", weight.new_zeros(()))
 
     def _check(self, hidden: Tensor, confidence: Tensor) -> None:
         arguments.check_floats("hidden", hidden, self.weight.device)
@@ -70,6 +74,7 @@ class CorrectnessRejector(KeepsBufferDtypes):
         label = arguments.class_indices(label, tuple(confidence.shape), hidden.device)
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             odds = _features(hidden, confidence) @ self.weight.float() + self.bias
+            odds = odds + ranges.forbid((confidence < 0) | (confidence > 1.01), _NOT_A_CONFIDENCE)
             return decide(label, log_mass(cost, tuple(odds.shape), odds) - F.logsigmoid(odds))
 
     def fit(self, hidden: Tensor, confidence: Tensor, right: Tensor) -> "CorrectnessRejector":
@@ -85,7 +90,7 @@ class CorrectnessRejector(KeepsBufferDtypes):
                 f"more, got {right.dtype} and {tuple(right.shape)}"
             )
         if not ((confidence >= 0) & (confidence <= 1.01)).all():
-            raise ValueError("confidence must be a probability, in [0, 1]")
+            raise ValueError(_NOT_A_CONFIDENCE)
         with torch.inference_mode(False), torch.autocast(hidden.device.type, enabled=False):
             x = _features(differentiable(hidden), differentiable(confidence)).flatten(0, -2)
             y = differentiable(right).flatten().float()

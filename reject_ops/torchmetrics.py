@@ -14,23 +14,37 @@ from . import metrics
 from ._core.decision import Decision
 from .metrics import Outcomes
 
+_UNIT = 1 << 30  # losses are summed as integer multiples of 1 / _UNIT: some devices lack float64
 
-class _Counted(Metric):
-    """Keeps sums, so its memory does not grow."""
 
+class _Streaming(Metric):
     is_differentiable = False
     full_state_update = False
-    sums: Tensor
 
-    def __init__(self, sums: Tensor, ignore_index: int, **options: Any) -> None:
+    def __init__(self, ignore_index: int, *settings: object, **options: Any) -> None:
         super().__init__(**options)
         self.ignore_index = ignore_index
-        self.add_state("sums", sums, dist_reduce_fx="sum")
+        # A MetricCollection gives one state to all metrics whose states have the same names, and
+        # the same values after the first batch. This name is shared only where updates are alike.
+        name = f"fed by {type(self).update.__qualname__} {(ignore_index, *settings)}"
+        self.add_state(name, torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+
+class _Counted(_Streaming):
+    """Keeps sums, so its memory does not grow."""
+
+    sums: Tensor
+
+    def __init__(
+        self, shape: tuple[int, ...], ignore_index: int, *settings: object, **options: Any
+    ) -> None:
+        super().__init__(ignore_index, *settings, **options)
+        self.add_state("sums", torch.zeros(shape, dtype=torch.int64), dist_reduce_fx="sum")
 
 
 class _Answers(_Counted):
     def __init__(self, *, ignore_index: int = -100, **options: Any) -> None:
-        super().__init__(torch.zeros(3, dtype=torch.int64), ignore_index, **options)
+        super().__init__((3,), ignore_index, **options)
 
     def update(self, decision: Decision, target: Tensor) -> None:
         rows = Outcomes.of(decision, target, self.ignore_index)
@@ -54,7 +68,7 @@ class ZeroOneCRisk(_Counted):
     higher_is_better = False
 
     def __init__(self, cost: float, *, ignore_index: int = -100, **options: Any) -> None:
-        super().__init__(torch.zeros(3, dtype=torch.float64), ignore_index, **options)
+        super().__init__((3,), ignore_index, cost, **options)
         self.cost = cost
 
     def update(
@@ -62,22 +76,28 @@ class ZeroOneCRisk(_Counted):
     ) -> None:
         """A `cost` given here replaces the metric's for this batch."""
         rows = Outcomes.of(decision, target, self.ignore_index, self.cost if cost is None else cost)
-        losses = rows.losses().double()
-        self.sums += torch.stack([torch.ones_like(losses), losses, losses.square()]).sum(1)
+        losses = rows.losses()
+        powers = torch.stack([torch.ones_like(losses), losses, losses.square()])
+        self.sums += (powers * _UNIT).round().long().sum(1)
+
+    def _moments(self) -> Tensor:
+        """The number of rows, the sum of their losses and the sum of the squares."""
+        return self.sums.to(torch.float32 if self.sums.is_mps else torch.float64) / _UNIT
 
     def compute(self) -> Tensor:
-        return self.sums[1] / self.sums[0]
+        count, total, _ = self._moments()
+        return total / count
 
 
 class RiskStandardError(ZeroOneCRisk):
     def compute(self) -> Tensor:
-        count, total, squares = self.sums
+        count, total, squares = self._moments()
         return ((squares - total**2 / count).clamp(min=0) / (count - 1) / count).sqrt()
 
 
 class ClassCoverage(_Counted):
     def __init__(self, num_classes: int, *, ignore_index: int = -100, **options: Any) -> None:
-        super().__init__(torch.zeros(num_classes, 2, dtype=torch.int64), ignore_index, **options)
+        super().__init__((num_classes, 2), ignore_index, **options)
 
     def update(self, decision: Decision, target: Tensor) -> None:
         rows = Outcomes.of(decision, target, self.ignore_index)
@@ -87,17 +107,14 @@ class ClassCoverage(_Counted):
         return self.sums[:, 0] / self.sums.sum(1)
 
 
-class RiskCoverageCurve(Metric):
+class RiskCoverageCurve(_Streaming):
     """Keeps a margin and a flag for every row seen."""
 
-    is_differentiable = False
-    full_state_update = False
     margins: list[Tensor]
     wrong: list[Tensor]
 
     def __init__(self, *, ignore_index: int = -100, **options: Any) -> None:
-        super().__init__(**options)
-        self.ignore_index = ignore_index
+        super().__init__(ignore_index, **options)
         self.add_state("margins", [], dist_reduce_fx="cat")
         self.add_state("wrong", [], dist_reduce_fx="cat")
 

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import (
     CorrectnessRejector,
+    RejectHead,
     accepted_error,
     chow,
     fit_offset,
@@ -155,3 +156,20 @@ def test_a_broken_row_is_decided_alike_on_every_route(device, row, anchored):
             got = predict(u, reject_logit=reject, anchored=anchored)
         torch.testing.assert_close(got.margin, want, equal_nan=True)
         assert torch.equal(got.rejected, ~(want < 0))
+
+
+def test_scores_in_the_wrong_form_are_refused_with_the_fix():
+    z, y = torch.randn(40), torch.randint(2, (40,))
+    head = RejectHead(1, 1, 0.2)
+    for call in (
+        lambda: fit_temperature(z, y),
+        lambda: fit_temperature(z[:, None], y),
+        lambda: head.calibrate(z[:, None], y),
+        lambda: head.confidence(z[:, None]),
+    ):
+        with pytest.raises(ValueError, match=r"one score a row.*\[0, z\]"):
+            call()
+    with pytest.raises(ValueError, match="pass their log"):
+        fit_temperature(torch.randn(40, 2).softmax(1), y)
+    with pytest.raises(ValueError, match="For logits, pass"):
+        CorrectnessRejector(1)(z[:, None], z * 3, y, 0.2)

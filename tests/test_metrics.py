@@ -4,6 +4,7 @@ import matplotlib.figure
 import pytest
 import torch
 from pytest import approx
+from torchmetrics import MetricCollection
 
 import reject_ops
 from reject_ops import Decision, predict, report, risk_coverage, zero_one_c_risk
@@ -81,3 +82,40 @@ def test_streaming_matches_all_at_once():
         for logits, target in zip(u.split(70), y.split(70), strict=True):
             metric(predict(logits), target)
         torch.testing.assert_close(metric.compute().float(), torch.as_tensor(want).float())
+
+
+@pytest.mark.parametrize("first_target", [0, -100])
+def test_each_metric_of_a_collection_is_as_if_alone(first_target):
+    def metrics():
+        return {
+            "cheap": streaming.ZeroOneCRisk(0.05),
+            "dear": streaming.ZeroOneCRisk(0.4),
+            "error": streaming.RiskStandardError(0.4),
+            "rate": streaming.RejectRate(),
+            "wrong": streaming.AcceptedError(),
+            "classes": streaming.ClassCoverage(2),
+            "aurc": streaming.AURC(),
+        }
+
+    together, alone = MetricCollection(metrics()), metrics()
+    first = decide(torch.zeros(2).long(), -torch.ones(2)), torch.full((2,), first_target)
+    for batch in (first, (DECISION, TARGET)):
+        for metric in (together, *alone.values()):
+            metric.update(*batch)
+    torch.testing.assert_close(together.compute(), {k: m.compute() for k, m in alone.items()})
+    assert ["dear", "error"] in together.compute_groups.values()  # equal updates are still shared
+
+
+def test_a_collection_keeps_apart_metrics_that_ignore_different_rows():
+    together = MetricCollection({str(i): streaming.AURC(ignore_index=i) for i in (1, -100)})
+    for target in (TARGET * 0, TARGET.clamp(min=0)):
+        together.update(DECISION, target)
+    assert together.compute()["1"] != together.compute()["-100"]
+
+
+def test_a_streamed_curve_of_one_point_has_its_areas():
+    metric = streaming.RiskCoverageCurve()
+    metric.update(decide(torch.tensor([0, 1]), torch.zeros(2)), torch.tensor([0, 0]))
+    curve = metric.compute()
+    assert (curve.aurc(), curve.augrc()) == (0.5, 0.25)
+    curve.plot(matplotlib.figure.Figure().subplots())

@@ -38,3 +38,15 @@ def test_correctness_rejector():
     rejector.load_state_dict({"weight": tensor([2.0, -1.0, 3.0]), "bias": tensor(-3.0)})
     margin = rejector(tensor([1.0]), tensor(0.5), tensor(0), 0.5).margin
     assert margin == pytest.approx(math.log(0.5) - math.log(1 / 3))
+
+
+def test_modules_built_for_half_precision_load_without_rounding():
+    """As `from_pretrained(dtype=torch.bfloat16)` builds them."""
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        loss, rejector = RejectLoss(tensor(0.5)), CorrectnessRejector(1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    loss.load_state_dict({"cost": tensor(0.999)})
+    rejector.load_state_dict({"weight": torch.full((3,), 0.999), "bias": tensor(0.999)})
+    assert loss.cost == rejector.bias == rejector.weight[2] == tensor(0.999)
