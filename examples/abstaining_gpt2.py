@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from reject_ops import CorrectnessRejector, RejectHead, report
+from reject_ops import Decision, RejectHead, fit_offset, report, risk_coverage
 
 sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
 from harness import medians, peak_mib, training_step
@@ -24,6 +24,7 @@ from peers import plain_loss
 
 CONTEXT, WINDOWS_PER_FILE, BATCH = 128, 4, 1024
 SPLITS = ("train", "validation", "test")
+Split = tuple[Tensor, Tensor]  # hidden states and next tokens
 
 
 def split_texts(path: Path, pattern: str) -> list[list[str]]:
@@ -55,6 +56,43 @@ def encode(
     return hidden.flatten(0, 1), ids[:, 1:].flatten()
 
 
+def by_training(layer: Any, train: Split, test: Tensor, cost: float) -> dict[str, Decision]:
+    head = RejectHead.from_linear(layer, cost)
+    before = head(test)
+    optimizer = torch.optim.Adam(head.reject.parameters(), lr=1e-3)
+    for rows in tqdm(torch.randperm(len(train[1])).split(BATCH), "training the reject logit"):
+        optimizer.zero_grad()
+        head(train[0][rows], train[1][rows]).backward()
+        optimizer.step()
+    return {"Chow (the head as wrapped)": before, "trained reject logit": head(test)}
+
+
+def by_fitting(layer: Any, validation: Split, test: Tensor, cost: float) -> dict[str, Decision]:
+    head, chow = (RejectHead.from_linear(layer, cost) for _ in range(2))
+    head.calibrate(*validation)
+    chow.temperature = head.temperature
+    chow.offset = fit_offset(chow(validation[0]), validation[1], cost)
+    return {"Chow, calibrated": chow(test), "head.calibrate": head(test)}
+
+
+def by_promise(layer: Any, validation: Split, test: Tensor, error: float) -> Decision:
+    head = RejectHead.from_linear(layer, cost=error)
+    head.calibrate(*validation, accepted_error=error, groups=windows_of(validation[1]))
+    return head(test)
+
+
+def windows_of(target: Tensor) -> Tensor:
+    return torch.arange(len(target)) // CONTEXT
+
+
+def show(decisions: dict[str, Decision], target: Tensor, cost: float, error: float) -> None:
+    print(f"\nOn {len(target)} held-out tokens: risk at cost {cost}, coverage at {error:.0%} error")
+    for name, decision in decisions.items():
+        summary, curve = report(decision, target, cost), risk_coverage(decision, target)
+        coverage = (curve.coverage * (curve.accepted_error <= error)).max()
+        print(f"{name:>28} {summary.risk:.2%} ± {summary.standard_error:.2%} {coverage:7.2%}")
+
+
 def compare_steps(head: RejectHead, hidden: Tensor, target: Tensor, cost: float) -> None:
     """A fine-tuning step of the output layer, with gradients for it and for the hidden state."""
     leaves, device = (
@@ -82,7 +120,8 @@ def main() -> None:
     parser.add_argument("--pattern", default="*.txt", help="which files of a folder to read")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2's name or folder")
     parser.add_argument("--tokens", type=int, default=40_000, help="in each of the three splits")
-    parser.add_argument("--cost", type=float, default=0.5)
+    parser.add_argument("--cost", type=float, default=0.3)
+    parser.add_argument("--error", type=float, default=0.1, help="the share of wrong answers")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
     random.seed(0)
@@ -93,39 +132,17 @@ def main() -> None:
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model).to(args.device).requires_grad_(False)
-    head = RejectHead.from_linear(model.lm_head, cost)
     train, validation, (hidden, target) = (
         encode(model, tokenizer, part, args.tokens, name)
         for part, name in zip(texts, SPLITS, strict=True)
     )
-    decisions = {"Chow (the head as wrapped)": head(hidden)}
-
-    optimizer = torch.optim.Adam(head.reject.parameters(), lr=1e-3)
-    for rows in tqdm(torch.randperm(len(train[1])).split(BATCH), "training the reject logit"):
-        optimizer.zero_grad()
-        head(train[0][rows], train[1][rows]).backward()
-        optimizer.step()
-    decisions["trained head"] = head(hidden)
-
-    print("Calibrating on the validation text...")
-    chow = RejectHead.from_linear(model.lm_head, cost)
-    chow.calibrate(*validation)
-    decisions["Chow, calibrated"] = chow(hidden)
-    confidence, label = chow.confidence(validation[0])
-    rejector = CorrectnessRejector(head.in_features, device=args.device)
-    rejector.fit(validation[0], confidence, label == validation[1])
-    decisions["CorrectnessRejector"] = rejector(hidden, *chow.confidence(hidden), cost)
-
-    print(f"\nHeld-out risk on {len(target)} tokens at cost {cost}:")
-    for name, decision in decisions.items():
-        summary = report(decision, target, cost)
-        print(
-            f"{name:>28} {summary.risk:.2%} ± {summary.standard_error:.2%}, "
-            f"rejecting {summary.reject_rate:.0%}"
-        )
-    print(f"{'always reject':>28} {summary.always_reject:.2%}")
-    print(f"{'never reject':>28} {summary.never_reject:.2%}")
-    compare_steps(head, hidden[:BATCH], target[:BATCH], cost)
+    layer = model.lm_head
+    trained = by_training(layer, train, hidden, cost)
+    show(trained | by_fitting(layer, validation, hidden, cost), target, cost, args.error)
+    print(f"\nWith a promise of at most {args.error:.0%} wrong answers:")
+    promised = by_promise(layer, validation, hidden, args.error)
+    print(report(promised, target, cost, groups=windows_of(target)))
+    compare_steps(RejectHead.from_linear(layer, cost), hidden[:BATCH], target[:BATCH], cost)
 
 
 if __name__ == "__main__":

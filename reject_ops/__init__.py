@@ -9,35 +9,42 @@ from .functional import defer_loss, reject_loss, row_statistics
 from .head import RejectHead
 from .linear import linear_predict, linear_reject_loss
 from .metrics import (
+    ClassReport,
     Report,
     RiskCoverage,
     accepted_error,
     class_coverage,
+    class_report,
+    error_auroc,
     reject_rate,
     report,
     risk_coverage,
     zero_one_c_risk,
 )
 from .modules import RejectLoss
-from .rejector import CorrectnessRejector
+from .rejector import CorrectnessRejector, Rejector
 from .schedule import ramp
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClassReport",
     "CorrectnessRejector",
     "Decision",
     "Deferral",
     "FromLogProb",
     "RejectHead",
     "RejectLoss",
+    "Rejector",
     "Report",
     "RiskCoverage",
     "RowStatistics",
     "accepted_error",
     "chow",
     "class_coverage",
+    "class_report",
     "defer_loss",
+    "error_auroc",
     "fit_offset",
     "fit_temperature",
     "linear_predict",

@@ -3,23 +3,30 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ._core import arguments
-from ._core.decision import Decision
-from ._core.objective import CHOW, UNANCHORED, LossOptions
+from ._core import arguments, ranges
+from ._core.decision import Decision, decide
+from ._core.objective import CHOW, UNANCHORED
 from ._core.rows import without_ignored
+from ._core.summary import Summary
 from ._core.tracing import is_distributed, whole
-from ._fitting.scores import check_two_classes
+from ._fitting import inputs, recipe, rule
+from ._fitting.goal import Goal
+from ._fitting.stored import HoldsFit, Layout
 from ._kernels.products import on_usual_rows
 from ._ops import deciding, losses
 from ._ops.class_layer import ClassLayer, like_layer
-from ._ops.sources import Source
-from .calibration import best_temperature, differentiable, fit_offset
 from .modules import LossSettings
 
+_COST_IS_LEARNT = (
+    "cost does not apply to a linear head's decisions, which have learnt it, until the head is "
+    "calibrated"
+)
 
-class RejectHead(LossSettings):
+
+class RejectHead(LossSettings, HoldsFit):
     """A linear layer over K classes, and a reject logit beside it. It never holds the logits.
 
     Calling it with a target gives the loss, and without one a `Decision`.
@@ -57,7 +64,7 @@ class RejectHead(LossSettings):
         self.anchored = not raw_scores if anchored is None else anchored
         self.in_features, self.num_classes = in_features, num_classes
         self.logit_scale, self.softcap, self.scratch_bytes = logit_scale, softcap, scratch_bytes
-        self.temperature, self.offset = 1.0, 0.0  # of decisions; see `calibrate`
+        self._hold(Layout(num_classes, in_features), device)
         if linear is None:
             linear = nn.Linear(in_features, num_classes, bias, device, dtype)
         self.linear: Any = linear
@@ -76,30 +83,29 @@ class RejectHead(LossSettings):
         return cls(linear.in_features, linear.out_features, cost, linear=linear, **options)
 
     def reset_parameters(self) -> None:
-        """Zeroes the reject layer. The class layer is left alone."""
+        """Zeroes the reject layer and forgets any calibration. The class layer is left alone."""
         nn.init.zeros_(self.reject.weight)
         nn.init.zeros_(self.reject.bias)
+        self._forget()
 
     def forward(
         self, input: Tensor, target: Tensor | None = None, cost: float | Tensor | None = None
     ) -> Tensor | Decision:
-        """The loss of `input` (..., D) against `target` (...), or without one the decisions."""
-        if target is None and cost is not None and not self.anchored:
-            raise ValueError(
-                "cost does not apply to a linear head's decisions, which have learnt it"
-            )
-        input, cost = whole(input), self.cost if cost is None else cost
+        """The loss of `input` (..., D) against `target` (...), or without one the decisions.
+
+        A `cost` given here replaces the head's for this call, and any goal it was calibrated to.
+        """
         if target is not None:
-            return self._loss(input, target, cost)
-        decision = self._decide(input, cost)
-        return decision.shifted(self.offset) if self.offset else decision
+            return self._loss(whole(input), target, self.cost if cost is None else cost)
+        with torch.no_grad():
+            return self._decide(whole(input), cost)
 
     def confidence(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The best class's probability at the fitted temperature, and that class."""
-        self._check_can_fit()
-        with torch.no_grad(), self._class_layer().source(whole(input)) as source:
-            call = deciding.check_summary(self._heated(source), self.backend)
-        summary = deciding.summarise(call)
+        self._check_gathered()
+        inputs.check_two_classes(self.num_classes)
+        with torch.no_grad():
+            summary = self._summary(whole(input), self._fit().header.temperature)
         return summary.log_odds.sigmoid(), summary.label
 
     def calibrate(
@@ -110,64 +116,72 @@ class RejectHead(LossSettings):
         *,
         coverage: float | None = None,
         accepted_error: float | None = None,
+        confidence_level: float | None = 0.95,
+        per_class: bool = False,
+        groups: Tensor | None = None,
     ) -> None:
-        """Fits the decisions' temperature and margin offset on validation data.
+        """Fits the decisions on rows that the model was not trained on, as `Rejector` does.
 
-        The offset minimises the risk, or meets `coverage` or `accepted_error` as in `fit_offset`.
-        Both are kept in the `state_dict`; the loss uses neither.
+        The hidden states serve as features. With no goal, decisions follow the head's `cost`.
+        The fit is kept in the `state_dict`, and the loss does not use it.
         """
-        self._check_can_fit()
-        cost, target = self.cost if cost is None else cost, differentiable(target)
-        target = arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
-        input = differentiable(without_ignored(input, target, self.ignore_index))
-        never = differentiable(input.new_full(input.shape[:-1], -torch.inf))
-        options = LossOptions(ignore_index=self.ignore_index, backend=self.backend)
+        self._check_gathered()
+        layer, input = self._class_layer(), whole(input)
+        with layer.checks(input):
+            inputs.check_two_classes(self.num_classes)
+            shape = tuple(input.shape[:-1])
+            if (
+                isinstance(cost, Tensor)
+                and cost.dim()
+                and (coverage, accepted_error) == (None,) * 2
+            ):
+                arguments.row_fractions("cost", cost, shape, input)
+                cost = None  # the fit serves every cost; these belong to these rows alone
+            goal = Goal.checked(cost, coverage, accepted_error, confidence_level, per_class)
+            target = inputs.class_indices(target, shape, input.device)
+            rows = inputs.Counted.of(target, groups, self.num_classes, self.ignore_index)
+        hidden = input.detach().reshape(-1, self.in_features)
 
-        def cross_entropy(scale: Tensor) -> Tensor:
-            layer = self._class_layer()._replace(logit_scale=self.logit_scale * scale)
-            with layer.source(input) as source:
-                call = losses.check_loss(source, target, 1.0, never, UNANCHORED, options)
-            return losses.loss(call)
+        def scores(index: Tensor, temperature: float) -> rule.Scores:
+            summary = self._summary(chosen := hidden[index], temperature)
+            return self._scores(summary, self._reject_logit(chosen, 0.0), temperature)
 
-        previous = self.temperature
-        learning = [p for p in self.parameters() if p.requires_grad]
-        try:
-            self.requires_grad_(False)  # spares each trial the weight's gradient
-            if self.anchored:  # a linear head's decisions do not depend on it
-                self.temperature = best_temperature(
-                    cross_entropy,
-                    input.device,
-                    loss_scale=target.numel(),
-                )
-            goal = cost if coverage is None and accepted_error is None else None
-            self.offset = fit_offset(
-                self._decide(input, cost),
-                target,
-                goal,
-                coverage=coverage,
-                accepted_error=accepted_error,
-                ignore_index=self.ignore_index,
-            )
-        except BaseException:
-            self.temperature = previous
-            raise
-        finally:
-            for parameter in learning:
-                parameter.requires_grad_()
+        model = recipe.Model(lambda index: layer.source(hidden[index]), scores, self.backend)
+        with torch.no_grad():
+            self._store(recipe.fit(model, rows, hidden, goal, self._layout))
 
-    def get_extra_state(self) -> Tensor:
-        # Not buffers, which `.bfloat16()` would round. A tensor, which safetensors can store.
-        return torch.tensor([self.temperature, self.offset], dtype=torch.float64, device="cpu")
+    @property
+    def temperature(self) -> float:
+        """Divides the logits of decisions and of `confidence`."""
+        return self._header().temperature
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.temperature, self.offset = state.tolist()
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        self._amend(temperature=value, score_temperature=value)
 
-    def _check_can_fit(self) -> None:
-        check_two_classes(self.num_classes)
+    @property
+    def offset(self) -> float:
+        """Is added to every margin. `calibrate` sets it to 0."""
+        return self._header().offset
+
+    @offset.setter
+    def offset(self, value: float) -> None:
+        self._amend(offset=value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A head that was pickled whole in format 1 has its fit in two attributes."""
+        old = {name: state.pop(name) for name in ("temperature", "offset") if name in state}
+        super().__setstate__(state)
+        if old:
+            self._hold(Layout(self.num_classes, self.in_features), self.reject.weight.device)
+            self.temperature, self.offset = old["temperature"], old["offset"]
+
+    def _check_gathered(self) -> None:
         if is_distributed(self.reject.weight):
             raise RuntimeError(
-                "FSDP gathers the weights only around forward: register this method with "
-                "torch.distributed.fsdp.register_fsdp_forward_method"
+                "FSDP gathers the weights only around forward. On every rank, first call unshard() "
+                "on the module given to fully_shard that holds this head, and reshard() after. If "
+                "that is the head itself, register_fsdp_forward_method serves too."
             )
 
     def _class_layer(self) -> ClassLayer:
@@ -206,16 +220,50 @@ class RejectHead(LossSettings):
             call = losses.check_loss(source, target, cost, reject, anchor, self.options())
         return losses.loss(call)
 
-    def _heated(self, source: Source) -> Source:
-        temperature: float | Tensor = self.temperature
-        if torch.compiler.is_dynamo_compiling() and temperature != 1:  # or each fit recompiles
-            temperature = arguments.scalar_tensor(temperature, source.like)
-        return source.heated(temperature)
+    def _summary(self, input: Tensor, temperature: float | Tensor) -> Summary:
+        with self._class_layer().source(input) as source:
+            call = deciding.check_summary(source.heated(temperature), self.backend)
+        return deciding.summarise(call)
 
-    def _decide(self, input: Tensor, cost: float | Tensor) -> Decision:
-        with torch.no_grad(), self._class_layer().source(input) as source:
-            reject = self._reject_logit(input, cost)
-            call = deciding.check_prediction(
-                self._heated(source), reject, self.anchored, self.backend
-            )
-        return deciding.decide(call)
+    def _scores(self, summary: Summary, reject: Tensor, temperature: float | Tensor) -> rule.Scores:
+        """`reject` is the reject logit at a cost of 0."""
+        return rule.Scores.of(
+            summary, reject if self.anchored else reject / temperature - summary.best
+        )
+
+    def _decide(self, input: Tensor, given: float | Tensor | None) -> Decision:
+        fit, cost = self._fit(), self.cost if given is None else given
+        header, needs_fit = fit.header, given is not None and not self.anchored
+        temperature, is_fitted = header.score_temperature, header.is_fitted > 0
+        with self._class_layer().source(input) as source:
+            inputs.check_two_classes(self.num_classes)
+            source = source.heated(temperature)
+            if is_fitted is False:  # known on the CPU alone; it spares the summary
+                if needs_fit:
+                    raise ValueError(_COST_IS_LEARNT)
+                prediction = deciding.check_prediction(
+                    source, self._reject_logit(input, cost), self.anchored, self.backend
+                )
+            else:
+                reject = self._reject_logit(input, 0.0)
+                threshold = rule.threshold_at(cost, source.rows, source.like)
+                call = deciding.check_summary(source, self.backend)
+        if is_fitted is False:
+            decision = deciding.decide(prediction)
+            return decision.shifted(header.offset) if header.offset else decision
+
+        summary = deciding.summarise(call)
+        scores = self._scores(summary, reject, temperature)
+        margin = rule.margin(fit, scores, input, threshold, follows_goal=given is None)
+        if isinstance(is_fitted, Tensor):
+            margin = torch.where(is_fitted, margin, self._trained_margin(summary, reject, cost))
+            if needs_fit:
+                margin = margin + ranges.forbid(~is_fitted, _COST_IS_LEARNT)
+        return decide(summary.label, margin + header.offset)
+
+    def _trained_margin(self, summary: Summary, reject: Tensor, cost: float | Tensor) -> Tensor:
+        """The margin of an uncalibrated head, from a summary."""
+        if not self.anchored:
+            return torch.where(summary.log_odds.isnan(), torch.nan, reject - summary.best)
+        anchor = arguments.log_mass(cost, tuple(reject.shape), reject)
+        return reject + anchor - F.logsigmoid(summary.log_odds)

@@ -1,6 +1,7 @@
 """How good a set of decisions is. Rows whose target is `ignore_index` are left out."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from ._core import arguments, ranges
 from ._core.decision import Decision
 from ._core.dtypes import compute_dtype, in_compute_type
 from ._core.tracing import are_plain, can_read
-
-_NO_LIMIT = 1 << 62  # decisions do not say how many classes there are
+from ._fitting import evidence, inputs
+from ._fitting.ranking import Ranking
 
 
 class Outcomes(NamedTuple):
@@ -23,23 +24,31 @@ class Outcomes(NamedTuple):
     margin: Tensor
     target: Tensor
     cost: float | Tensor
+    groups: Tensor | None
 
     @staticmethod
     def of(
-        decision: Decision, target: Tensor, ignore_index: int, cost: float | Tensor = 0.0
+        decision: Decision,
+        target: Tensor,
+        ignore_index: int,
+        cost: float | Tensor = 0.0,
+        groups: Tensor | None = None,
     ) -> "Outcomes":
-        target, cost = _checked(decision, target, cost)
-        rows = [tensor.flatten() for tensor in (*decision, target)]
+        decision, target, cost = _checked(decision, target, cost)
+        groups = inputs.group_ids(groups, target)
         if isinstance(cost, Tensor):
-            rows.append(cost.expand(target.shape).flatten())
+            cost = cost.expand(target.shape)
+        rows = Outcomes(*decision, target, cost, groups)._map(Tensor.flatten)
         if target.numel() and not (ignore_index < 0 <= int(target.amin())):
-            counted = (rows[3] != ignore_index).nonzero()[:, 0]
-            rows = [tensor[counted] for tensor in rows]
-            ranges.check(rows[3], "target", _NO_LIMIT)
-        if isinstance(cost, Tensor):
-            cost = rows.pop()
-            ranges.check(cost, "cost", 1)
-        return Outcomes(rows[0], rows[1], rows[2], rows[3], cost)
+            counted = (rows.target != ignore_index).nonzero()[:, 0]
+            rows = rows._map(lambda tensor: tensor[counted])
+            ranges.check(rows.target, "target", inputs.ANY_CLASS)
+        if isinstance(rows.cost, Tensor):
+            ranges.check(rows.cost, "cost", 1)
+        return rows
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Outcomes":
+        return Outcomes._make(change(x) if isinstance(x, Tensor) else x for x in self)
 
     @property
     def wrong(self) -> Tensor:
@@ -49,14 +58,18 @@ class Outcomes(NamedTuple):
         return _losses(self.rejected, self.wrong, self.cost, self.margin)
 
 
-def _checked(decision: Decision, target: Tensor, cost: float | Tensor) -> tuple[Tensor, Any]:
+def _checked(
+    decision: Decision, target: Tensor, cost: float | Tensor
+) -> tuple[Decision, Tensor, Any]:
     if not isinstance(decision, Decision):
         raise TypeError(
             f"decision must be a Decision, as from predict, got {type(decision).__name__}"
         )
+    if not isinstance(decision.label, Tensor):
+        decision = Decision._make(map(arguments.from_numpy, decision))
     shape = tuple(decision.label.shape)
-    target = arguments.class_indices(target, shape, decision.label.device)
-    return target, arguments.row_fractions("cost", cost, shape, decision.margin)
+    target = inputs.class_indices(target, shape, decision.label.device)
+    return decision, target, arguments.row_fractions("cost", cost, shape, decision.margin)
 
 
 def _losses(rejected: Tensor, wrong: Tensor, cost: float | Tensor, like: Tensor) -> Tensor:
@@ -67,8 +80,7 @@ def zero_one_c_risk(
     decision: Decision, target: Tensor, cost: float | Tensor, *, ignore_index: int = -100
 ) -> Tensor:
     """The mean of `cost` for a refusal, 1 for a wrong answer and 0 for a right one."""
-    target, cost = _checked(decision, target, cost)
-    label, rejected, margin = decision
+    (label, rejected, margin), target, cost = _checked(decision, target, cost)
     if type(cost) is float and can_read(target) and are_plain(label, rejected) and target.numel():
         labels = target.numpy()  # NumPy's calls cost a third of PyTorch's
         if ignore_index < 0 <= labels.min():
@@ -76,7 +88,7 @@ def zero_one_c_risk(
             errors = np.count_nonzero((label.numpy() != labels) > refused)
             risk = (cost * int(np.count_nonzero(refused)) + int(errors)) / labels.size
             return margin.new_full((), risk, dtype=compute_dtype(margin.dtype))
-    target = ranges.checked_target(target, _NO_LIMIT + 1, ignore_index, cost)
+    target = ranges.checked_target(target, inputs.ANY_CLASS + 1, ignore_index, cost)
     counted = target != ignore_index
     losses = _losses(rejected, label != target, cost, margin)
     return torch.where(counted, losses, 0).sum() / counted.sum()
@@ -125,8 +137,9 @@ class RiskCoverage(NamedTuple):
 
     @staticmethod
     def of(margin: Tensor, wrong: Tensor) -> "RiskCoverage":
-        cuts, answered, (errors,) = sums_by_margin(margin, wrong)
-        return RiskCoverage(answered / len(margin), errors / answered, cuts)
+        ranking = Ranking.of(margin)
+        answered = ranking.answered.double()
+        return RiskCoverage(answered / len(margin), ranking.sums(wrong) / answered, ranking.cuts)
 
     def _area(self, heights: Tensor) -> Tensor:
         return (
@@ -144,6 +157,13 @@ class RiskCoverage(NamedTuple):
         risk = self.accepted_error * self.coverage
         return self._area(risk - _steps(risk) / 2)
 
+    def auroc(self) -> Tensor:
+        """The chance that a wrong row has a higher margin than a right one; a tie counts half."""
+        wrong = (self.accepted_error * self.coverage).reshape(-1)
+        right = self.coverage - wrong
+        pairs = (_steps(wrong) * (right - _steps(right) / 2)).sum()
+        return pairs / (wrong[-1:] * right[-1:]).sum()
+
     def plot(self, ax: Any = None, **line_options: Any) -> Any:
         """Draws the curve on a matplotlib Axes, the current one by default, and returns that."""
         import matplotlib.pyplot as plt
@@ -156,20 +176,15 @@ class RiskCoverage(NamedTuple):
         return ax
 
 
-def sums_by_margin(margin: Tensor, *values: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The distinct margins, rising; and up to each, the number of rows and each value's sum."""
-    margin = in_compute_type(margin.detach(), margin).nan_to_num(torch.inf, torch.inf, -torch.inf)
-    # NumPy's sort is vectorised, and several times faster than PyTorch's on the CPU.
-    order = torch.from_numpy(margin.numpy().argsort()) if margin.is_cpu else margin.argsort()
-    cuts, sizes = margin[order].unique_consecutive(return_counts=True)
-    rows = sizes.cumsum(0)
-    return cuts, rows.double(), [v[order].cumsum(0, dtype=torch.float64)[rows - 1] for v in values]
-
-
 def risk_coverage(decision: Decision, target: Tensor, *, ignore_index: int = -100) -> RiskCoverage:
     """The risk-coverage curve, with its `aurc()`, `augrc()` and `plot()`."""
     rows = Outcomes.of(decision, target, ignore_index)
     return RiskCoverage.of(rows.margin, rows.wrong)
+
+
+def error_auroc(decision: Decision, target: Tensor, *, ignore_index: int = -100) -> Tensor:
+    """How well the margin detects wrong labels: 1 is perfect, and 0.5 is chance."""
+    return risk_coverage(decision, target, ignore_index=ignore_index).auroc()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,12 +198,14 @@ class Report:
     always_reject: float
     never_reject: float
     collapse: str | None  # what has gone wrong, if training has collapsed
+    accepted_error_interval: tuple[float, float] = (0.0, 1.0)
 
     def __str__(self) -> str:
+        low, high = self.accepted_error_interval
         lines = [
             f"risk            {self.risk:7.2%} ± {self.standard_error:.2%}",
             f"reject rate     {self.reject_rate:7.2%}",
-            f"accepted error  {self.accepted_error:7.2%}",
+            f"accepted error  {self.accepted_error:7.2%} ({low:.2%} to {high:.2%})",
             f"always reject   {self.always_reject:7.2%}",
             f"never reject    {self.never_reject:7.2%}",
         ]
@@ -209,10 +226,19 @@ def _lost_classes(rows: Outcomes) -> str | None:
 
 
 def report(
-    decision: Decision, target: Tensor, cost: float | Tensor, *, ignore_index: int = -100
+    decision: Decision,
+    target: Tensor,
+    cost: float | Tensor,
+    *,
+    confidence_level: float = 0.95,
+    groups: Tensor | None = None,
+    ignore_index: int = -100,
 ) -> Report:
-    """The risk with its standard error, the trivial rules' risks, and any sign of collapse."""
-    rows = Outcomes.of(decision, target, ignore_index, cost)
+    """The risk with its standard error, the trivial rules' risks, and any sign of collapse.
+
+    `confidence_level` and `groups`, as in `fit_offset`, are for the accepted error's interval.
+    """
+    rows = Outcomes.of(decision, target, ignore_index, cost, groups)
     losses, count = rows.losses(), len(rows.target)
     risk = float(losses.mean())
     error = float(losses.std() / count**0.5) if count > 1 else float("nan")
@@ -224,4 +250,51 @@ def report(
     if collapse is None and risk - 2 * error > min(always, never):
         collapse = f"the model is worse than {'always' if always < never else 'never'} rejecting"
     wrong = float(accepted_error(decision, target, ignore_index=ignore_index))
-    return Report(risk, error, rate, wrong, always, never, collapse)
+    answered = (~rows.rejected).cpu().numpy()
+    bounds = evidence.interval(
+        rows.wrong.cpu().numpy()[answered],
+        None if rows.groups is None else rows.groups.cpu().numpy()[answered],
+        confidence_level,
+    )
+    return Report(risk, error, rate, wrong, always, never, collapse, bounds)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassReport:
+    """One entry for each class that has rows. Print it."""
+
+    classes: Tensor
+    rows: Tensor
+    coverage: Tensor
+    accepted_error: Tensor  # NaN where nothing is answered
+    accepted_error_interval: Tensor  # (classes, 2)
+
+    def __str__(self) -> str:
+        columns = (getattr(self, field.name).tolist() for field in dataclasses.fields(self))
+        lines = [
+            f"{label:7} {rows:9} {coverage:9.2%} {error:9.2%} ({low:.2%} to {high:.2%})"
+            for label, rows, coverage, error, (low, high) in zip(*columns, strict=True)
+        ]
+        return "\n".join(["  class      rows  coverage  accepted error", *lines])
+
+
+def class_report(
+    decision: Decision,
+    target: Tensor,
+    *,
+    by: str = "predicted",
+    confidence_level: float = 0.95,
+    ignore_index: int = -100,
+) -> ClassReport:
+    """Coverage and accepted error for each `"predicted"` class, or each `"true"` one."""
+    if by not in ("predicted", "true"):
+        raise ValueError(f"by must be 'predicted' or 'true', got {by!r}")
+    rows = Outcomes.of(decision, target, ignore_index)
+    keys, answered = (rows.target if by == "true" else rows.label).cpu(), ~rows.rejected.cpu()
+    classes, index, sizes = keys.unique(return_inverse=True, return_counts=True)
+    answers, errors = (
+        index[chosen].bincount(minlength=len(classes))
+        for chosen in (answered, answered & rows.wrong.cpu())
+    )
+    bounds = evidence.intervals(errors.numpy(), answers.numpy(), confidence_level)
+    return ClassReport(classes, sizes, answers / sizes, errors / answers, torch.from_numpy(bounds))

@@ -139,3 +139,10 @@ class AUGRC(RiskCoverageCurve):
 
     def compute(self) -> Tensor:
         return super().compute().augrc()
+
+
+class ErrorAUROC(RiskCoverageCurve):
+    higher_is_better = True
+
+    def compute(self) -> Tensor:
+        return super().compute().auroc()

@@ -66,6 +66,7 @@ def test_separable_data_gives_a_finite_temperature():
     assert 0 < fit_temperature(torch.eye(3), torch.arange(3)) < 0.2
 
 
+@pytest.mark.filterwarnings("ignore:.*cannot support")
 @seeded_cases(150)
 def test_offsets_are_the_best_that_any_threshold_gives():
     rows, level = pick(1, 2, 3, 5, 20), pick(0.0, 0.2, 0.5, 1.0)
@@ -84,7 +85,7 @@ def test_offsets_are_the_best_that_any_threshold_gives():
     best = min(zero_one_c_risk(d, y, cost) for d in every)
     assert zero_one_c_risk(fitted(cost=cost), y, cost) == pytest.approx(best.item(), abs=1e-6)
     within = [answered(d) for d in every if not accepted_error(d, y) > level]
-    assert answered(fitted(accepted_error=level)) == max(within)
+    assert answered(fitted(accepted_error=level, confidence_level=None)) == max(within)
     if enough := [answered(d) for d in every if answered(d) / len(y) >= level]:
         assert answered(fitted(coverage=level)) == min(enough)
     else:
@@ -117,7 +118,7 @@ def test_the_rejector_uses_the_hidden_state_only_where_it_helps(signal):
     before = rejector(hidden, confidence, label, 0.3)
     assert torch.equal(before.rejected, confidence <= 0.7)
     with torch.inference_mode():
-        rejector.fit(hidden[:2000].clone(), confidence[:2000].clone(), y[:2000] == 0)
+        rejector.fit(hidden[:2000].clone(), confidence[:2000].clone(), label[:2000], y[:2000])
     after = rejector(hidden, confidence, label, 0.3)
     best = (1 - chance).clamp(max=0.3)
     old, new = ((torch.where(d.rejected, 0.3, 1 - chance) - best).mean() for d in (before, after))

@@ -8,11 +8,11 @@ from tasks import Task
 from torch import Tensor, nn
 
 from reject_ops import (
-    CorrectnessRejector,
     Decision,
     RejectHead,
     chow,
     fit_offset,
+    fit_temperature,
     predict,
     ramp,
     reject_loss,
@@ -21,7 +21,7 @@ from reject_ops import (
 
 Rule = Callable[[Tensor], Decision]  # of hidden states
 
-RECIPE = "CE model, temperature + CorrectnessRejector"
+RECIPE = "RejectHead, calibrated"
 ONE_VS_ALL = "cost-sensitive one-vs-all"
 # The Φ, and whether cost and q are ramped in over the first half of training.
 LOSSES = {
@@ -91,17 +91,20 @@ def after_cross_entropy(task: Task, costs: list[float]) -> list[Score]:
         return lambda cost: lambda h: head(h, cost=cost)
 
     def calibrated(hidden: Tensor, y: Tensor) -> Callable[[float], Rule]:
+        temperature = fit_temperature(head.linear(hidden), y)
+
         def rule_at(cost: float) -> Rule:
-            head.calibrate(hidden, y, cost)
-            return lambda h: head(h, cost=cost)
+            def rule(h: Tensor) -> Decision:
+                return chow((head.linear(h) / temperature).softmax(1), cost)
+
+            offset = fit_offset(rule(hidden), y, cost)
+            return lambda h: rule(h).shifted(offset)
 
         return rule_at
 
     def recipe(hidden: Tensor, y: Tensor) -> Callable[[float], Rule]:
         head.calibrate(hidden, y)
-        confidence, label = head.confidence(hidden)
-        rejector = CorrectnessRejector(width).fit(hidden, confidence, label == y)
-        return lambda cost: lambda h: rejector(h, *head.confidence(h), cost)
+        return default(hidden, y)
 
     fits = {
         "Chow": plain,
