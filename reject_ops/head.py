@@ -236,7 +236,8 @@ class RejectHead(LossSettings, HoldsFit):
         header, needs_fit = fit.header, given is not None and not self.anchored
         temperature, is_fitted = header.score_temperature, header.is_fitted > 0
         with self._class_layer().source(input) as source:
-            inputs.check_two_classes(self.num_classes)
+            if self.anchored:  # one class alone would always be certain
+                inputs.check_two_classes(self.num_classes)
             source = source.heated(temperature)
             if is_fitted is False:  # known on the CPU alone; it spares the summary
                 if needs_fit:

@@ -13,6 +13,7 @@ from ._core.arguments import from_numpy, log_mass
 from ._core.decision import Decision, decide
 from ._core.dtypes import in_compute_type
 from ._core.torch_internals import KeepsBufferDtypes
+from ._core.tracing import can_read
 from ._fitting import inputs, recipe, rule
 from ._fitting.goal import Goal
 from ._fitting.regression import regress
@@ -22,6 +23,7 @@ from ._ops import deciding, sources
 _NOT_FITTED = "this Rejector is not fitted: call fit, or load a fitted one's state_dict"
 _NO_GOAL = "this Rejector was fitted with no goal, so the call needs a cost"
 _OTHER_LAYOUT = "the loaded fit has another num_classes, num_features or probabilities"
+_NOT_LOGITS = "input holds probabilities: pass logits, or fit a Rejector with probabilities=True"
 _NOT_PROBABILITIES = (
     "with probabilities=True, input must be in [0, 1], and each row's classes must sum to at most "
     "1. For logits or log-probabilities, leave that option out."
@@ -45,6 +47,12 @@ def _logits(input: Tensor, layout: Layout) -> Tensor:
 def _scores(input: Tensor, layout: Layout, temperature: float | Tensor) -> rule.Scores:
     source = sources.from_logits(_logits(input, layout), -1).heated(temperature)
     return rule.Scores.of(deciding.summarise(deciding.check_summary(source)))
+
+
+def _check_logits(input: Tensor, layout: Layout) -> None:
+    """A glance at a batch's first rows. A binary model's logits may well all lie in [0, 1]."""
+    if not layout.probabilities and layout.columns > 1 and input.dim() > 1 and can_read(input):
+        _forbid(inputs.look_like_probabilities(input[: inputs.TELLING_ROWS], -1), _NOT_LOGITS)
 
 
 def _tensor(value: Any, device: torch.device) -> Any:
@@ -139,7 +147,7 @@ class Rejector(HoldsFit):
         rows = inputs.Counted.of(target, groups, layout.classes, ignore_index)
         flat = input.reshape(-1, layout.columns)
         if not layout.probabilities and inputs.look_like_probabilities(flat[rows.place[:1000]], 1):
-            raise ValueError("input holds probabilities, not logits: pass probabilities=True")
+            raise ValueError(_NOT_LOGITS)
 
         model = recipe.Model(
             lambda at: contextlib.nullcontext(sources.from_logits(_logits(flat[at], layout), -1)),
@@ -172,6 +180,7 @@ class Rejector(HoldsFit):
                 f"input is shaped {tuple(input.shape)} with {found[1]} features a row, but the fit "
                 f"saw (..., {layout.columns}) with {layout.features}"
             )
+        _check_logits(input, layout)
         usual = math.inf if self._goal.cost is None else rule.break_even(self._goal.cost)
         shape = tuple(input.shape[:-1])
         threshold = usual if cost is None else rule.threshold_at(cost, shape, input)

@@ -1,6 +1,7 @@
 """Decisions, and what is fitted for them on validation data."""
 
 import contextlib
+import math
 
 import pytest
 import torch
@@ -167,6 +168,7 @@ def test_scores_in_the_wrong_form_are_refused_with_the_fix():
         lambda: fit_temperature(z[:, None], y),
         lambda: head.calibrate(z[:, None], y),
         lambda: head.confidence(z[:, None]),
+        lambda: head(z[:, None]),
     ):
         with pytest.raises(ValueError, match=r"one score a row.*\[0, z\]"):
             call()
@@ -174,3 +176,46 @@ def test_scores_in_the_wrong_form_are_refused_with_the_fix():
         fit_temperature(torch.randn(40, 2).softmax(1), y)
     with pytest.raises(ValueError, match="For logits, pass"):
         CorrectnessRejector(1)(z[:, None], z * 3, y, 0.2)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 0.001, 1000.0])
+def test_a_temperature_far_from_one_is_found(scale):
+    logits = torch.randn(20000, 6) * 2
+    y = logits.softmax(1).multinomial(1)[:, 0]
+    assert fit_temperature((logits * scale).numpy(), y.numpy()) == pytest.approx(scale, rel=0.03)
+
+
+def test_a_handful_of_errors_sets_the_temperature():
+    logits, y = torch.tensor([0.0, 4.0]).expand(200_000, 2), (torch.arange(200_000) >= 13).long()
+    want = 4 / math.log((200_000 - 13) / 13)
+    assert fit_temperature(logits, y) == pytest.approx(want, rel=1e-3)
+
+
+def test_a_true_class_of_probability_zero_is_left_out_of_the_temperature():
+    logits = torch.randn(2000, 4) * 2
+    y = (logits / 2).softmax(1).multinomial(1)[:, 0]
+    logits[0, y[0]], logits[1] = -INF, torch.eye(4)[y[1]].log()
+    want = fit_temperature(logits[2:], y[2:])
+    assert fit_temperature(logits, y) == pytest.approx(want, rel=1e-3)
+
+
+def test_the_old_call_of_the_correctness_rejector_names_the_new_one():
+    with pytest.raises(TypeError, match="not label == target"):
+        CorrectnessRejector(2).fit(torch.randn(9, 2), torch.rand(9), torch.rand(9) < 0.5)
+
+
+def test_numpy_arrays_serve_as_tensors():
+    u = torch.randn(30, 4)
+    for function in (predict, predict_proba, lambda x: chow(x, 0.5)):
+        torch.testing.assert_close(
+            function(u.softmax(1).numpy()[::-1]), function(u.softmax(1).flip(0))
+        )
+
+
+def test_each_row_may_have_its_own_offset():
+    decision = decide(torch.tensor([0, 1, 1]), torch.tensor([-1.0, -1.0, -3.0]))
+    offsets = torch.tensor([0.5, 2.0])[decision.label]
+    for given in (offsets, offsets.numpy()):
+        assert decision.shifted(given).rejected.tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="offset is shaped"):
+        decision.shifted(offsets[:, None])

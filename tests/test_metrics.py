@@ -4,6 +4,7 @@ import matplotlib.figure
 import pytest
 import torch
 from pytest import approx
+from sklearn.metrics import roc_auc_score
 from torchmetrics import MetricCollection
 
 import reject_ops
@@ -119,3 +120,29 @@ def test_a_streamed_curve_of_one_point_has_its_areas():
     curve = metric.compute()
     assert (curve.aurc(), curve.augrc()) == (0.5, 0.25)
     curve.plot(matplotlib.figure.Figure().subplots())
+
+
+def test_auroc_is_that_of_the_margin_as_a_detector_of_errors():
+    margin = torch.randn(500).round()
+    wrong = torch.rand(500) < margin.sigmoid()
+    decision, metric = decide(wrong.long() * 0, margin), streaming.ErrorAUROC()
+    want = roc_auc_score(wrong, margin)
+    assert reject_ops.error_auroc(decision, wrong) == approx(want) == metric(decision, wrong)
+    for target in (wrong.long() * 0, wrong.long() * 0 + 1, wrong.long() * 0 - 100):
+        assert reject_ops.error_auroc(decision, target).isnan()
+
+
+def test_the_table_by_class():
+    table = reject_ops.class_report(DECISION, TARGET)
+    assert (table.classes.tolist(), table.rows.tolist()) == ([0, 1], [2, 2])
+    assert (table.coverage.tolist(), table.accepted_error.tolist()) == ([0.5, 1], [0, 0.5])
+    assert table.accepted_error_interval[0].tolist() == approx([0, 0.975])
+    assert "50.00%     0.00% (0.00% to 97.50%)" in str(table)
+    assert reject_ops.class_report(DECISION, TARGET, by="true").coverage.tolist() == [1, 0.5]
+
+
+def test_metrics_take_numpy_arrays():
+    arrays, cost = (Decision(*(t.numpy() for t in DECISION)), TARGET.numpy()), torch.rand(5)
+    assert report(*arrays, cost.numpy()) == report(DECISION, TARGET, cost)
+    assert zero_one_c_risk(*arrays, 0.2) == zero_one_c_risk(DECISION, TARGET, 0.2)
+    assert risk_coverage(*arrays).aurc() == risk_coverage(DECISION, TARGET).aurc()

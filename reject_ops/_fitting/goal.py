@@ -130,7 +130,7 @@ def class_offsets(
     fewest = guarantee.answers_needed(0, limit, miss) if miss and 0 < limit < 1 else 1
     if miss is not None:
         miss /= max(int((sizes >= float(fewest)).sum()), 1)
-    offsets, growths = torch.full((classes,), math.inf), []
+    offsets, growths = sample.margin.new_full((classes,), math.inf), []
     for k, index in enumerate(label.argsort(stable=True).split(sizes.tolist())):
         if len(index):
             offsets[k], growth = _within(sample.at(index), limit, miss)

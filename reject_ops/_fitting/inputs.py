@@ -10,7 +10,7 @@ from .._core import arguments
 from .._core.tracing import whole
 
 ANY_CLASS = 1 << 62  # a bound for where nothing says how many classes there are
-_FEWEST_TELLING_ROWS = 10  # fewer rows of logits may look like probabilities by chance
+TELLING_ROWS = 10  # fewer rows of logits may look like probabilities by chance
 
 
 def check_two_classes(classes: int) -> None:
@@ -24,7 +24,7 @@ def check_two_classes(classes: int) -> None:
 def look_like_probabilities(scores: Tensor, dim: int) -> bool:
     """A single column is taken for a binary model's scores."""
     width = scores.shape[dim]
-    if scores.numel() < _FEWEST_TELLING_ROWS * width or scores.amin() < 0 or scores.amax() > 1:
+    if scores.numel() < TELLING_ROWS * width or scores.amin() < 0 or scores.amax() > 1:
         return False
     return width == 1 or bool(((scores.sum(dim) - 1).abs() < 0.02).all())
 

@@ -22,7 +22,7 @@ _HELD_LOGITS = 1 << 23  # so many may be made once and kept while the temperatur
 _LEAST_GAIN = 2.0  # of log-likelihood; chance alone gives more to 1 calibrated model in 20
 _FEWEST_TO_SPLIT = 3000  # with fewer rows, a guarantee gains more from all of them than from a fit
 _CHUNK_ROWS = 1024
-_CALLER = 3  # frames from `_thresholds` up to the user's code, itself left out
+_CALLER = 4  # the user's frame, as a warning's stacklevel in `_thresholds`
 
 
 class Model(NamedTuple):
@@ -35,12 +35,12 @@ class Model(NamedTuple):
 
 def _shuffled(count: int) -> Tensor:
     """The same on every rank and in every run. PyTorch's own generator is left alone."""
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 def _split(rows: Counted) -> tuple[Tensor, Tensor]:
     """A third of the rows or groups to learn from, and the rest to prove the guarantee on."""
-    ids = torch.arange(len(rows.place)) if rows.groups is None else rows.groups
+    ids = torch.arange(len(rows.place), device="cpu") if rows.groups is None else rows.groups
     count = int(ids.max()) + 1
     learns = _shuffled(count)[ids] < count // 3
     return learns.nonzero()[:, 0], (~learns).nonzero()[:, 0]
@@ -68,12 +68,12 @@ def _read(model: Model, place: Tensor, temperature: float, classes: int) -> Scor
 
 def _thresholds(goal: Goal, sample: goals.Sample, label: Tensor, classes: int, rows: int) -> Tensor:
     if goal.per_class:
-        return goals.class_offsets(goal, sample, label, classes, rows, _CALLER + 1)
+        return goals.class_offsets(goal, sample, label, classes, rows, _CALLER)
     if goal.coverage is None and goal.accepted_error is None:
         threshold = 0.0 if goal.cost is None else rule.break_even(goal.cost)
     else:
-        threshold = goals.offset(goal, sample, rows, _CALLER + 1)
-    return torch.full((classes,), threshold, dtype=torch.float32)
+        threshold = goals.offset(goal, sample, rows, _CALLER)
+    return torch.full((classes,), threshold, dtype=torch.float32, device="cpu")
 
 
 def fit(

@@ -20,7 +20,7 @@ _FOLDS = 4
 _RUNS = 32  # of consecutive rows, which may be alike; they are dealt to the folds in turn
 _FEWEST_ROWS = 40
 _MOST_CHOOSING_ROWS = 100_000
-_CLEAR_GAIN = 1.0  # in standard errors
+_FIRST_GAIN, _FURTHER_GAIN = 1.5, 1.0  # in standard errors; the simple score is often exactly right
 _WORST_LOSS = 15.0  # of one row, which could otherwise swamp the standard error
 _SLOPE = 2  # coefficients: the intercept, and the first score's
 _CLASS_PENALTIES = (64.0, 16.0, 4.0, 1.0, 0.25)
@@ -70,7 +70,7 @@ class _Objective:
         p = start.log_odds(data, shape).mean(0).sigmoid()
         curvature = (p * (1 - p)).clamp(min=1e-4).double()
         free = data.scores[:, : shape.scores].double()
-        hessian = (free.t() * curvature) @ free + torch.eye(shape.scores)
+        hessian = (free.t() * curvature) @ free + torch.eye(shape.scores, device="cpu")
         self.basis = torch.linalg.cholesky(hessian).inverse().float()
         classes = data.label.bincount(curvature, start.classes.shape[1])
         self.class_units = (classes + shape.class_penalty).rsqrt().float()
@@ -133,7 +133,7 @@ class _Trial(NamedTuple):
 
 
 def _choose(data: _Data, fold: Tensor, simple: _Model, keep_order: bool, bar: Any) -> _Trial:
-    counted = (fold != torch.arange(_FOLDS)[:, None]).float()
+    counted = (fold != torch.arange(_FOLDS, device="cpu")[:, None]).float()
 
     def scored(shape: _Shape, model: _Model) -> _Trial:
         odds = model.log_odds(data, shape).gather(0, fold[None])[0]
@@ -149,7 +149,8 @@ def _choose(data: _Data, fold: Tensor, simple: _Model, keep_order: bool, bar: An
                 break
             best = trial
         spread, gain = torch.std_mean(kept.losses - best.losses)
-        return best if gain > _CLEAR_GAIN * spread / len(fold) ** 0.5 else kept
+        needed = _FURTHER_GAIN if kept.shape.scores else _FIRST_GAIN
+        return best if gain > needed * spread / len(fold) ** 0.5 else kept
 
     best = scored(_Shape(), _Model._make(part.expand(_FOLDS, -1) for part in simple))
     best = offered(best, [_Shape(_SLOPE)])
@@ -169,7 +170,7 @@ def _choose(data: _Data, fold: Tensor, simple: _Model, keep_order: bool, bar: An
 def _folds(rows: int, groups: Tensor | None) -> Tensor:
     if groups is not None and int((ids := groups.unique(return_inverse=True)[1]).max()) >= _FOLDS:
         return ids % _FOLDS
-    return torch.arange(rows) * _RUNS // rows % _FOLDS
+    return torch.arange(rows, device="cpu") * _RUNS // rows % _FOLDS
 
 
 def regress(
