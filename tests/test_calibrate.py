@@ -141,7 +141,8 @@ def test_one_graph_serves_before_and_after_every_fit(anchored):
     torch.testing.assert_close(compiled(x, cost=0.4), head(x, cost=0.4))
     head.reset_parameters()
     if not anchored:
-        with pytest.raises(ValueError, match="cost does not apply"):
+        # A bare backend that raises midway would leave gradients switched off.
+        with torch.no_grad(), pytest.raises(ValueError, match="cost does not apply"):
             compiled(x, cost=0.4)
 
 
