@@ -144,6 +144,7 @@ def by_distributed_checkpoint_of_format_1(folder, model):
 def by_peft(folder, model):
     config = peft.LoraConfig(target_modules=["body"], modules_to_save=["head", "rejector"])
     peft.get_peft_model(by_state_dict(folder, Model()), config).save_pretrained(folder / "adapter")
+    model.rejector = Rejector()
     return peft.PeftModel.from_pretrained(model, folder / "adapter").merge_and_unload()
 
 
