@@ -1,6 +1,6 @@
-"""Teaches a frozen distilgpt2 to abstain on next-token prediction over your own text.
+"""Compares rules for abstaining on next-token prediction by a frozen distilgpt2.
 
-    python examples/abstaining_gpt2.py FILE_OR_FOLDER
+    python benchmarks/frozen_gpt2.py FILE_OR_FOLDER
 
 A folder is split by file, and a single file into consecutive parts.
 """
@@ -12,15 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from harness import medians, peak_mib, training_step
+from peers import plain_loss
 from torch import Tensor
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from reject_ops import Decision, RejectHead, fit_offset, report, risk_coverage
-
-sys.path.append(str(Path(__file__).parent.parent / "benchmarks"))
-from harness import medians, peak_mib, training_step
-from peers import plain_loss
 
 CONTEXT, WINDOWS_PER_FILE, BATCH = 128, 4, 1024
 SPLITS = ("train", "validation", "test")
