@@ -20,6 +20,7 @@ def linear_reject_loss(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     scratch_bytes: int | None = None,
+    gradient_samples: int | None = None,
     phi: Phi = "ce",
     q: float | Tensor | None = None,
     weight: Tensor | None = None,
@@ -42,6 +43,9 @@ def linear_reject_loss(
         softcap: Then replaces each logit z by softcap * tanh(z / softcap).
         scratch_bytes: Bounds the working memory: 224 MiB on the CPU and 2 GiB on a GPU by
             default, and never less than one row's.
+        gradient_samples: M, such as 1024, makes the layer's gradients unbiased estimates from at
+            most about M classes a row, which spares two of a step's three matrix products. The
+            loss stays exact. It draws from PyTorch's generator. None gives the exact gradient.
         cost, phi, q, weight, ignore_index, reduction, label_smoothing, backend: As in
             `reject_loss`.
     """
@@ -56,6 +60,7 @@ def linear_reject_loss(
             scratch_bytes,
             target,
             ignore_index,
+            gradient_samples=gradient_samples,
         )
         anchor = ODDS if anchored else UNANCHORED
         call = losses.check_loss(source, target, cost, reject_logit, anchor, options)

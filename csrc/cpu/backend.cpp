@@ -5,11 +5,13 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 #include <utility>
 
 #include "core/dispatch.h"
 #include "cpu/decide.h"
+#include "cpu/sparse.h"
 
 namespace reject_ops::cpu {
 namespace {
@@ -66,6 +68,15 @@ void parallel_for([[maybe_unused]] int threads, int64_t tasks, Task task) {
 #endif
   [[maybe_unused]] FlushDenormals flush;
   for (int64_t i = 0; i < tasks; ++i) task(i);
+}
+
+// For tasks of uneven size: each thread takes the next that is free.
+template <class Task>
+void parallel_queue(int threads, int64_t tasks, Task task) {
+  std::atomic<int64_t> next{0};
+  parallel_for(threads, smaller(threads, tasks), [&](int64_t) {
+    for (int64_t i = next++; i < tasks; i = next++) task(i);
+  });
 }
 
 // Adds up `of_tile(index)`, in an order that no thread count changes.
@@ -259,6 +270,68 @@ void Backend::expand(const Logits& logits, const Labels& labels, const Table& ta
   parallel_for(plan.threads(threads_), plan.tiles * plan.parts, [&](int64_t task) {
     kernels_.expand(logits, labels, plan.tile(task / plan.parts, task % plan.parts), table,
                     gradient);
+  });
+}
+
+void Backend::sample(const Logits& logits, const Labels& labels, const Chances& chances,
+                     const Picks& picks, int64_t first_column) const {
+  const Plan plan(logits.layout, logits.rows, logits.classes);
+  parallel_for(plan.threads(threads_), logits.rows, [&](int64_t row) {
+    if (!labels.ignored(row)) kernels_.sample(logits, labels, chances, picks, first_column, row);
+  });
+}
+
+void Backend::gather(const Picks& picks, const Matrix& source, const Matrix& sums) const {
+  // All rows take from one span of the source before the next, so it comes from memory once.
+  constexpr int64_t kSpanElements = 1 << 20, kTaskRows = 16;
+  const int64_t span = larger(256, kSpanElements / larger(source.columns, 1));
+  with_compute_type(source.dtype, [&](auto compute) {
+    using C = decltype(compute);
+    for (int64_t begin = 0; begin < source.rows; begin += span) {
+      const int64_t end = smaller(begin + span, source.rows);
+      parallel_queue(threads_, ceil_div(picks.rows, kTaskRows), [&](int64_t task) {
+        for (int64_t row = task * kTaskRows; row < smaller((task + 1) * kTaskRows, picks.rows);
+             ++row) {
+          for_runs(picks, row, begin, end, [&](int64_t slot, int64_t count) {
+            kernels_.add_rows(source, picks.columns + slot, static_cast<C*>(picks.values) + slot,
+                              count, static_cast<C*>(sums.data) + row * sums.stride);
+          });
+        }
+      });
+    }
+  });
+}
+
+void Backend::scatter(const Picks& picks, const Matrix& source, const void* common, int64_t sharing,
+                      const Matrix& out) const {
+  // One thread makes each row of `out`, in the order of the source's rows.
+  const int64_t span = larger(256, ceil_div(out.rows, larger(64, 8 * threads_)));
+  with_compute_type(source.dtype, [&](auto compute) {
+    using C = decltype(compute);
+    parallel_queue(threads_, ceil_div(out.rows, span), [&](int64_t task) {
+      const int64_t begin = task * span, end = smaller(begin + span, out.rows);
+      const ByColumn<C> sorted(picks, begin, end);
+      std::vector<C> sums(out.columns);
+      for (int64_t row = begin; row < end; ++row) {
+        if (row < sharing) {
+          std::copy_n(static_cast<const C*>(common), out.columns, sums.begin());
+        } else {
+          std::fill(sums.begin(), sums.end(), 0);
+        }
+        const int64_t first = sorted.starts[row - begin];
+        kernels_.add_rows(source, sorted.rows.data() + first, sorted.values.data() + first,
+                          sorted.starts[row - begin + 1] - first, sums.data());
+        kernels_.store_row(sums.data(), out, row);
+      }
+    });
+  });
+}
+
+void Backend::multiply(const Matrix& hidden, const Matrix& weight, const void* bias,
+                       const Matrix& out) const {
+  const int threads = weight.rows * weight.columns < 1 << 16 ? 1 : threads_;
+  parallel_for(threads, ceil_div(weight.rows, kProductClasses), [&](int64_t task) {
+    kernels_.multiply(hidden, weight, bias, task * kProductClasses, out);
   });
 }
 

@@ -44,6 +44,19 @@ class Backend {
   // rule meets a row that may not hold probabilities.
   bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
 
+  // Adds the picks among a tile of a layer's logits. Tiles must come in order.
+  void sample(const Logits&, const Labels&, const Chances&, const Picks&,
+              int64_t first_column) const;
+  // In the next two, the picks are a sparse matrix P of the compute type.
+  // sums += P @ source, in the compute type.
+  void gather(const Picks&, const Matrix& source, const Matrix& sums) const;
+  // out = P.T @ source, with the row `common` added to the first `sharing` rows before rounding.
+  void scatter(const Picks&, const Matrix& source, const void* common, int64_t sharing,
+               const Matrix& out) const;
+  // out = hidden @ weight.T + bias, for up to kFewRows hidden states in the compute type.
+  void multiply(const Matrix& hidden, const Matrix& weight, const void* bias,
+                const Matrix& out) const;
+
  private:
   class Plan;
   void complete(const Plan&, const Logits&, const Labels&, const Tile&, const Table& parts,

@@ -3,7 +3,9 @@
 
 #include "cpu/expand.h"
 #include "cpu/loss.h"
+#include "cpu/products.h"
 #include "cpu/reduce.h"
+#include "cpu/sample.h"
 
 namespace reject_ops::cpu {
 namespace {
@@ -62,8 +64,39 @@ void expand(const Logits& logits, const Labels& labels, const Tile& tile, const 
   });
 }
 
+void sample(const Logits& logits, const Labels& labels, const Chances& chances, const Picks& picks,
+            int64_t first_column, int64_t row) {
+  with_dtype(logits.dtype, [&](auto stored) {
+    sample_row<decltype(stored)>(logits, labels, chances, picks, first_column, row);
+  });
+}
+
+void add_rows(const Matrix& source, const int32_t* rows, const void* weights, int64_t count,
+              void* sums) {
+  with_dtype(source.dtype, [&](auto stored) {
+    using C = Compute<decltype(stored)>;
+    add_weighted<decltype(stored)>(source, rows, static_cast<const C*>(weights), count,
+                                   static_cast<C*>(sums));
+  });
+}
+
+void store_row(const void* sums, const Matrix& out, int64_t row) {
+  with_dtype(out.dtype, [&](auto stored) {
+    using Stored = decltype(stored);
+    store_rounded(static_cast<const Compute<Stored>*>(sums), out.columns, row_of<Stored>(out, row));
+  });
+}
+
+void multiply(const Matrix& hidden, const Matrix& weight, const void* bias, int64_t first,
+              const Matrix& out) {
+  with_dtype(weight.dtype, [&](auto stored) {
+    multiply_few(hidden, weight, static_cast<const decltype(stored)*>(bias), first, out);
+  });
+}
+
 }  // namespace
 
-const Kernels REJECT_OPS_ISA = {reduce, merge, pick, weigh, phi, expand};
+const Kernels REJECT_OPS_ISA = {reduce, merge,  pick,     weigh,     phi,
+                                expand, sample, add_rows, store_row, multiply};
 
 }  // namespace reject_ops::cpu

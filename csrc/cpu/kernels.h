@@ -29,6 +29,34 @@ struct Totals {
   bool valid;  // every counted row's target and cost, and q, are in range
 };
 
+// Each row is contiguous.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  int64_t rows, columns, stride;
+};
+
+constexpr int kFewRows = 8;          // the most hidden states that `multiply` takes
+constexpr int kProductClasses = 96;  // that one call of it covers
+
+// Chances are whole numbers of ticks. These three mirror reject_ops/_core/sampling.py.
+constexpr uint32_t kCertain = 1 << 24;
+
+// A class has rate * exp(u - shift) ticks, within [fewest, kCertain].
+struct Chances {
+  const void *shift, *rate;  // one a row, in the compute type
+  int64_t fewest;
+  int64_t* position;  // one a row: its draw, plus the ticks of the classes so far
+};
+
+// Some entries of each row, in `slots` slots. The first `drawn` are in the order of their columns,
+// and the next is the label's. An empty slot has a column past the last.
+struct Picks {
+  int32_t* columns;
+  void* values;
+  int64_t rows, slots, drawn;
+};
+
 struct Kernels {
   // Writes the fields before kLabel, for the tile's classes. Narrow rows get all their fields.
   void (*reduce)(const Logits&, const Labels&, const Tile&, const Table&);
@@ -40,6 +68,16 @@ struct Kernels {
   Totals (*weigh)(Dtype, const Objective&, const Labels&, const Tile&);
   Totals (*phi)(Dtype, const Objective&, const Labels&, const Tile&, const Table&, void* losses);
   void (*expand)(const Logits&, const Labels&, const Tile&, const Table&, const Gradient&);
+  // Adds to a row's picks those among these contiguous logits, as they are stored.
+  void (*sample)(const Logits&, const Labels&, const Chances&, const Picks&, int64_t first_column,
+                 int64_t row);
+  // Adds `count` of the matrix's rows, each times its weight, to `sums` in the compute type.
+  void (*add_rows)(const Matrix&, const int32_t* rows, const void* weights, int64_t count,
+                   void* sums);
+  void (*store_row)(const void* sums, const Matrix&, int64_t row);
+  // out = hidden @ weight.T + bias, for classes from `first`. `hidden` has the compute type.
+  void (*multiply)(const Matrix& hidden, const Matrix& weight, const void* bias, int64_t first,
+                   const Matrix& out);
 };
 
 extern const Kernels baseline, avx2, avx512;

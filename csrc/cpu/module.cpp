@@ -32,12 +32,58 @@ bool decide(const Backend::Args& backend, const LogitsArgs& input, const PerRowA
                                   static_cast<bool*>(pointer(rejected)), pointer(margin)});
 }
 
+// address, dtype, rows, columns, stride
+using MatrixArgs = std::tuple<Address, int, int64_t, int64_t, int64_t>;
+// columns, values, rows, slots, drawn
+using PicksArgs = std::tuple<Address, Address, int64_t, int64_t, int64_t>;
+// shift, rate, fewest, position
+using ChancesArgs = std::tuple<Address, Address, int64_t, Address>;
+
+reject_ops::cpu::Matrix matrix(const MatrixArgs& args) {
+  const auto& [data, dtype, rows, columns, stride] = args;
+  return {pointer(data), reject_ops::Dtype(dtype), rows, columns, stride};
+}
+
+reject_ops::cpu::Picks picks(const PicksArgs& args) {
+  const auto& [columns, values, rows, slots, drawn] = args;
+  return {static_cast<int32_t*>(pointer(columns)), pointer(values), rows, slots, drawn};
+}
+
+void sample(const Backend::Args& backend, const LogitsArgs& input, const LabelsArgs& target,
+            const ChancesArgs& chances, const PicksArgs& out, int64_t first_column) {
+  const auto& [shift, rate, fewest, position] = chances;
+  Backend(backend).sample(
+      logits(input), labels(target),
+      {pointer(shift), pointer(rate), fewest, static_cast<int64_t*>(pointer(position))}, picks(out),
+      first_column);
+}
+
+void gather(const Backend::Args& backend, const PicksArgs& sparse, const MatrixArgs& source,
+            const MatrixArgs& sums) {
+  Backend(backend).gather(picks(sparse), matrix(source), matrix(sums));
+}
+
+void scatter(const Backend::Args& backend, const PicksArgs& sparse, const MatrixArgs& source,
+             Address common, int64_t sharing, const MatrixArgs& out) {
+  Backend(backend).scatter(picks(sparse), matrix(source), pointer(common), sharing, matrix(out));
+}
+
+void multiply(const Backend::Args& backend, const MatrixArgs& hidden, const MatrixArgs& weight,
+              Address bias, const MatrixArgs& out) {
+  if (matrix(hidden).rows > reject_ops::cpu::kFewRows) throw std::invalid_argument("too many rows");
+  Backend(backend).multiply(matrix(hidden), matrix(weight), pointer(bias), matrix(out));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   define<Backend>(module);
   module.def("one_read", &one_read, py::call_guard<py::gil_scoped_release>());
   module.def("decide", &decide, py::call_guard<py::gil_scoped_release>());
+  module.def("sample", &sample, py::call_guard<py::gil_scoped_release>());
+  module.def("gather", &gather, py::call_guard<py::gil_scoped_release>());
+  module.def("scatter", &scatter, py::call_guard<py::gil_scoped_release>());
+  module.def("multiply", &multiply, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);
 #ifdef _OPENMP

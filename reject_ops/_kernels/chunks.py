@@ -14,8 +14,8 @@ from .._core import reference
 from .._core.dtypes import compute_dtype
 from .._core.layer import Layer, PerTensor
 from .._core.rows import none_ignored
-from .._core.table import TAIL, Columns, merge
-from . import native
+from .._core.table import MOST_INDEXED, TAIL, Columns, merge
+from . import cpu_only, native
 from .loading import obstacle_for
 from .outputs import LogitGradients, on_huge_pages
 from .products import add_product, caches_shapes, usual_rows, write_product
@@ -27,15 +27,40 @@ class _Tiling(NamedTuple):
     alignment: int  # the multiple of classes that keeps products on their fast kernels
     drops_ignored: bool  # which on a GPU would take a synchronisation
     scratch_bytes: int
+    cpu_kernels: bool  # whether those of cpu_only.py apply
 
 
 # Every chunk rewrites the weight's gradient, which a GPU hides only behind thousands of rows.
-CPU_TILING = _Tiling(2048, 1024, 1, True, 224 << 20)
-GPU_TILING = _Tiling(16384, 8192, 64, False, 2048 << 20)
+CPU_TILING = _Tiling(2048, 1024, 1, True, 224 << 20, True)
+GPU_TILING = _Tiling(16384, 8192, 64, False, 2048 << 20, False)
 
 
 def tiling_for(like: Tensor) -> _Tiling:
     return CPU_TILING if like.is_cpu else GPU_TILING
+
+
+def has_cpu_kernels(like: Tensor) -> bool:
+    return tiling_for(like).cpu_kernels and not obstacle_for(like)
+
+
+def streams_weight(layer: Layer) -> bool:
+    """Whether the rows are so few, as in generation, that a kernel of ours is the best product."""
+    hidden, weight, _ = layer
+    return len(hidden) <= cpu_only.FEW_ROWS and weight.stride(1) == 1 and has_cpu_kernels(hidden)
+
+
+def expand_in_place(
+    logits: Tensor,
+    target: Tensor | None,
+    columns: Columns,
+    table: Tensor,
+    upstream: float | Tensor,
+    divisor: float | Tensor,
+) -> None:
+    if obstacle_for(logits):
+        logits.copy_(reference.expand(logits, target, columns, table, upstream / divisor))
+    else:
+        native.expand(logits, target, columns, table, upstream, divisor, LogitGradients(logits))
 
 
 def _tiles(width: int, size: int, alignment: int) -> list[slice]:
@@ -56,17 +81,36 @@ class Chunk(NamedTuple):
 
 
 class Sweep:
-    """One pass over a layer. With `keep`, a chunk's logits live from its reduce to its expand."""
+    """One pass over a layer. With `keep`, a chunk's logits live from its reduce to its expand.
+
+    `watch` is a second reading of the logits, without labels; reduce puts its table in `watched`.
+    """
 
     def __init__(
-        self, layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes: int, keep: bool
+        self,
+        layer: Layer,
+        target: Tensor | None,
+        columns: Columns,
+        scratch_bytes: int,
+        *,
+        keep: bool,
+        watch: Columns | None = None,
+        expands: bool = True,
     ) -> None:
         self.layer, self.target, self.columns, self.keep = layer, target, columns, keep
         hidden = layer.hidden
         width, features = layer.weight.shape
         self.tiling = tiling = tiling_for(hidden)
-        self.tiles = _tiles(width, tiling.classes, tiling.alignment)
-        self.is_native, self.pads = not obstacle_for(hidden), caches_shapes(hidden)
+        self.streams = not expands and streams_weight(layer)
+        # A few rows fit in cache whole, and each further tile would cost them a round of calls.
+        size = tiling.classes
+        if self.streams:
+            size = max(size, min(scratch_bytes // (20 * cpu_only.FEW_ROWS), MOST_INDEXED))
+        self.tiles = _tiles(width, size, tiling.alignment)
+        self.is_native = not obstacle_for(hidden)
+        self.pads = not self.streams and caches_shapes(hidden)
+        self.watch, self.wide = watch, compute_dtype(hidden.dtype)
+        self.watched = hidden.new_zeros(watch.fields if watch else 0, len(hidden), dtype=self.wide)
 
         self.counted: Tensor | None = None
         if tiling.drops_ignored and not (
@@ -80,7 +124,7 @@ class Sweep:
         # Beside the logits: a tile's temporaries, the tables and the hidden states.
         temporaries = (12 if self.is_native else 48) * widest
         row_bytes = held * hidden.itemsize + temporaries + 80 * len(self.tiles) + 16 * features
-        most = tiling.rows * tiling.classes // max(widest, features)
+        most = tiling.rows * size // max(widest, features)
         limit = max(1, min(scratch_bytes // row_bytes, most))
         if limit > 64:
             limit -= limit % 64
@@ -109,36 +153,50 @@ class Sweep:
             yield Chunk(rows, count, hidden.contiguous(), target)
         del self._logits
 
-    def _room(self, chunk: Chunk, tile: slice) -> Tensor:
+    def room(self, chunk: Chunk, tile: slice) -> Tensor:
         rows, width = len(chunk.hidden), tile.stop - tile.start
         start = tile.start * rows if self.keep else 0
         return self._logits[start : start + rows * width].view(rows, width)
 
     def _product(self, chunk: Chunk, tile: slice) -> Tensor:
-        logits, bias = self._room(chunk, tile), self.layer.bias
+        logits, bias = self.room(chunk, tile), self.layer.bias
         bias = None if bias is None else bias[tile]
-        write_product(logits, chunk.hidden, self.layer.weight[tile].t(), bias)
+        product = cpu_only.multiply if self.streams else write_product
+        product(logits, chunk.hidden, self.layer.weight[tile].t(), bias)
         return logits
 
-    def _columns(self, tile: slice) -> Columns:
-        return self.columns._replace(
-            first_class=self.columns.first_class + tile.start,
-            tail=self.columns.tail if tile is self.tiles[-1] else 0,
+    def columns_of(self, tile: slice, columns: Columns) -> Columns:
+        if len(self.tiles) == 1:
+            return columns
+        return columns._replace(
+            first_class=columns.first_class + tile.start,
+            tail=columns.tail if tile is self.tiles[-1] else 0,
         )
+
+    def _merged(self, parts: Tensor, columns: Columns) -> Tensor:
+        if len(self.tiles) == 1:
+            return parts[0]
+        widths = [t.stop - t.start - self.columns_of(t, columns).tail for t in self.tiles]
+        return merge(parts, widths, columns)
+
+    def _read(self, logits: Tensor, target: Tensor | None, columns: Columns, out: Tensor) -> None:
+        if self.is_native:
+            native.reduce(logits, target, columns, out=out)
+        else:
+            out[: columns.fields] = reference.reduce(logits, target, columns)
 
     def reduce(self, chunk: Chunk) -> Tensor:
         """The chunk's table. It always has a field for the reject logit's derivative."""
-        shape = (len(self.tiles), TAIL + 1, chunk.size)
-        parts = chunk.hidden.new_zeros(shape, dtype=compute_dtype(chunk.hidden.dtype))
-        widths = []
-        for tile, part in zip(self.tiles, parts.unbind(), strict=True):
-            logits, columns = self._product(chunk, tile)[: chunk.size], self._columns(tile)
-            if self.is_native:
-                native.reduce(logits, chunk.target, columns, out=part)
-            else:
-                part[: columns.fields] = reference.reduce(logits, chunk.target, columns)
-            widths.append(logits.shape[1] - columns.tail)
-        return parts[0] if len(parts) == 1 else merge(parts, widths, self.columns)
+        parts = chunk.hidden.new_zeros(len(self.tiles), TAIL + 1, chunk.size, dtype=self.wide)
+        watch, watched = self.watch, torch.zeros_like(parts) if self.watch else parts
+        for i, tile in enumerate(self.tiles):
+            logits = self._product(chunk, tile)[: chunk.size]
+            self._read(logits, chunk.target, self.columns_of(tile, self.columns), parts[i])
+            if watch:
+                self._read(logits, None, self.columns_of(tile, watch), watched[i])
+        if watch:
+            self.watched[:, chunk.rows] = self._merged(watched, watch)[: watch.fields]
+        return self._merged(parts, self.columns)
 
     def expand(
         self,
@@ -149,13 +207,9 @@ class Sweep:
         divisor: float | Tensor,
     ) -> Tensor:
         """The gradient of a tile's logits, in their place."""
-        padded = self._room(chunk, tile) if self.keep else self._product(chunk, tile)
-        logits, columns = padded[: chunk.size], self._columns(tile)
-        if self.is_native:
-            out = LogitGradients(logits)
-            native.expand(logits, chunk.target, columns, table, upstream, divisor, out)
-        else:
-            logits.copy_(reference.expand(logits, chunk.target, columns, table, upstream / divisor))
+        padded = self.room(chunk, tile) if self.keep else self._product(chunk, tile)
+        columns = self.columns_of(tile, self.columns)
+        expand_in_place(padded[: chunk.size], chunk.target, columns, table, upstream, divisor)
         if len(padded) > chunk.size:
             padded[chunk.size :] = 0
         return padded
@@ -167,7 +221,7 @@ class LayerGradients:
     def __init__(self, sweep: Sweep, dtypes: PerTensor[torch.dtype | None]) -> None:
         self.sweep, self.dtypes, self.is_first = sweep, dtypes, True
         layer = sweep.layer
-        self.wide = wide = compute_dtype(layer.hidden.dtype)
+        self.wide = wide = sweep.wide
         self.hidden = self.weight = self.bias = None
         if dtypes.hidden:
             self.hidden = self._new(layer.hidden.shape, dtypes.hidden, sweep.counted is not None)

@@ -20,6 +20,7 @@ class LayerForward(NamedTuple):
     table: Tensor  # of the loss's derivatives
     divisor: Tensor  # what the reduction divides those by
     factor: Tensor  # times this, the early gradients are for an upstream gradient of 1
+    watched: Tensor  # the watch's table, which has no fields without one
     early: PerTensor[Tensor | None]
 
 
@@ -32,13 +33,20 @@ def _dtypes(wanted: PerTensor[bool], dtype: torch.dtype) -> PerTensor[torch.dtyp
     return PerTensor._make(dtype if want else None for want in wanted)
 
 
-def reduce(layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes: int) -> Tensor:
+def reduce(
+    layer: Layer,
+    target: Tensor | None,
+    columns: Columns,
+    scratch_bytes: int,
+    watch: Columns | None = None,
+) -> Tensor:
+    """The table of statistics, with the watch's under it."""
     table = new_table(layer, columns.fields)
     with no_autocast(layer.hidden):
-        sweep = Sweep(layer, target, columns, scratch_bytes, keep=False)
+        sweep = Sweep(layer, target, columns, scratch_bytes, keep=False, watch=watch, expands=False)
         for chunk in sweep:
-            table[:, chunk.rows] = sweep.reduce(chunk)[: len(table)]
-    return table
+            table[:, chunk.rows] = sweep.reduce(chunk)[: columns.fields]
+    return torch.cat([table, sweep.watched]) if watch else table
 
 
 def expand(
@@ -90,10 +98,12 @@ def _apply_phi_by_autograd(table: Tensor, task: Task, classes: int) -> Tensor:
     return losses.detach()
 
 
-def forward(layer: Layer, task: Task, scratch_bytes: int, early: PerTensor[bool]) -> LayerForward:
+def forward(
+    layer: Layer, task: Task, scratch_bytes: int, early: PerTensor[bool], watch: Columns | None
+) -> LayerForward:
     """The loss. Making the `early` gradients while the logits are at hand saves a product."""
     objective, classes = task.objective, len(layer.weight) - task.columns.tail
-    sweep = Sweep(layer, task.target, task.columns, scratch_bytes, keep=any(early))
+    sweep = Sweep(layer, task.target, task.columns, scratch_bytes, keep=any(early), watch=watch)
     has_kernel = sweep.is_native and isinstance(objective.phi, str)
     apply_phi = native.apply_phi if has_kernel else _apply_phi_by_autograd
     if objective.weight is not None or not has_kernel:  # no kernel checks before these are used
@@ -117,7 +127,7 @@ def forward(layer: Layer, task: Task, scratch_bytes: int, early: PerTensor[bool]
             if any(early):
                 gradients.add(chunk, part, 1.0, unit)
     loss = losses if objective.reduction == "none" else losses.sum() / divisor
-    return LayerForward(loss, table, divisor, factor, gradients.result())
+    return LayerForward(loss, table, divisor, factor, sweep.watched, gradients.result())
 
 
 def _float16_unit(task: Task, like: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class ClassLayer(NamedTuple):
     logit_scale: float | Tensor
     softcap: float | None
     scratch_bytes: int | None
+    gradient_samples: int | None = None  # a layer that must be called has the exact gradient
 
     @contextlib.contextmanager
     def checks(self, input: Tensor) -> Iterator[None]:
@@ -55,6 +56,7 @@ class ClassLayer(NamedTuple):
                 raise ValueError(
                     f"input is shaped {tuple(input.shape)}, not (..., {self.in_features})"
                 )
+            sources.check_samples(self.gradient_samples)
             yield
 
     @contextlib.contextmanager
@@ -66,7 +68,13 @@ class ClassLayer(NamedTuple):
             bias: Tensor | None = self.module.bias  # type: ignore[assignment]
             with errors_shared(weight):
                 yield sources.from_layer(
-                    input, weight, bias, self.logit_scale, self.softcap, self.scratch_bytes
+                    input,
+                    weight,
+                    bias,
+                    self.logit_scale,
+                    self.softcap,
+                    self.scratch_bytes,
+                    gradient_samples=self.gradient_samples,
                 )
             return
         logits = self.module(input)

@@ -11,7 +11,8 @@ from .._core.layer import Layer
 from .._core.summary import Summary
 from .._core.table import EXP_SUM, MOST_INDEXED, SUMMARY, Columns
 from .._kernels import native
-from . import routes, tables
+from . import losses, routes, tables
+from .losses import LossCall
 from .routes import DIRECT, Route
 from .sources import Source
 
@@ -36,9 +37,8 @@ def _detached(source: Source) -> Source:
         if source.width > MOST_INDEXED and source.like.dtype != torch.float64:
             raise ValueError(f"a layer of over 2^24 classes needs float64, got {source.width}")
         hidden, weight, bias = data
-        return source._replace(
-            data=Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
-        )
+        layer = Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
+        return source._replace(data=layer, gradient_samples=0)
     if source.width > MOST_INDEXED:
         return source._replace(data=(data := data.detach().double()), like=data)
     return source._replace(data=data.detach()) if data.requires_grad else source
@@ -55,7 +55,7 @@ def check_decision(
             reject = reject.expand(source.rows)
         reject = arguments.row_logits("reject_logit", reject.detach(), source.rows, source.like)
     columns = source.columns(tail, decision.moment_for(rule))
-    return DecisionCall(source, reject, columns, rule, routes.for_table(source, backend, reject))
+    return DecisionCall(source, reject, columns, rule, routes.for_decision(source, backend, reject))
 
 
 def check_prediction(
@@ -88,6 +88,15 @@ def decide(call: DecisionCall) -> Decision:
     return decision.from_table(table, reject, rule)
 
 
+def loss_and_decision(step: LossCall, call: DecisionCall) -> tuple[Tensor, Decision]:
+    """Both from one pass. `call` is a prediction on the step's source, which may be `heated`.
+
+    An ignored row is rejected, with label 0 and a NaN margin.
+    """
+    loss, table = losses.watched_loss(step, call.columns)
+    return loss, decision.from_table(table, call.reject, call.rule)
+
+
 def decides_natively(source: Source) -> bool:
     return source.like.is_cpu and source.shards is None
 
@@ -100,10 +109,16 @@ class SummaryCall(NamedTuple):
 def check_summary(source: Source, backend: str = "auto") -> SummaryCall:
     """Every column of the source is a class."""
     source.classes(0)
-    return SummaryCall(source := _detached(source), routes.for_table(source, backend))
+    return SummaryCall(source := _detached(source), routes.for_decision(source, backend))
 
 
 def summarise(call: SummaryCall) -> Summary:
     source = call.source
     table = tables.table(call.route, source, None, source.columns(0, SUMMARY))
     return Summary.from_table(source.shaped(table))
+
+
+def loss_and_summary(step: LossCall, call: SummaryCall) -> tuple[Tensor, Summary]:
+    """As `loss_and_decision`. An ignored row has label 0, and NaN for its odds and gaps."""
+    loss, table = losses.watched_loss(step, call.source.columns(0, SUMMARY))
+    return loss, Summary.from_table(table)

@@ -16,11 +16,18 @@ from .._kernels.linear import LayerForward
 from .._kernels.native import Task
 from . import autograd, operators, packing
 from .autograd import Context
+from .layer_operands import (
+    LAYER,
+    as_results,
+    checked_target,
+    fake_gradients,
+    from_results,
+    wanted_by,
+)
 from .operators import REVISION
 from .packing import COLUMNS, TASK, Argument, pack_columns, pack_task, unpack_columns, unpack_task
 from .routes import COMPILER, DIRECT, OPERATORS, REFERENCE, Engine
-
-_LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, SymInt scratch_bytes"
+from .watching import WATCH, fields_of, pack_watch, split_watch
 
 
 def _reference_table(
@@ -30,41 +37,27 @@ def _reference_table(
     return reference.reduce(logits, target, columns, shift)
 
 
-def _check(layer: Layer, columns: Columns) -> None:
-    hidden, weight, bias = layer
-    if hidden.dim() != 2 or weight.dim() != 2 or columns.dim != 1 or columns.tail > 1:
-        raise ValueError("hidden and linear_weight must be matrices, with dim 1 and tail 0 or 1")
-    packing.check_columns(hidden, (len(hidden), len(weight)), columns)
-    packing.checked("bias", bias, hidden, (len(weight),), dtype=hidden.dtype)
+def reference_gradients(
+    ctx: Context, layer: Layer, target: Tensor | None, table: Tensor, upstream: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The exact backward of a table, in a form that can be differentiated or batched."""
+
+    def definition(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+        return _reference_table(Layer(x, w, b), target, ctx.columns, table[SHIFT].detach())
+
+    return autograd.reference_gradients(definition, layer, ctx.needs_input_grad, upstream)
 
 
-def _checked_target(layer: Layer, target: packing.Optional, columns: Columns) -> packing.Optional:
-    _check(layer, columns)
-    return packing.checked("target", target, layer.hidden, (len(layer.hidden),), dtype=torch.int64)
-
-
-def _as_results(like: Tensor, gradients: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
-    """An operator returns an empty tensor for a gradient that is not wanted."""
-    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
-
-
-def _from_results(results: Sequence[Tensor], wanted: Sequence[bool]) -> PerTensor[Tensor | None]:
-    return PerTensor._make(x if want else None for x, want in zip(results, wanted, strict=True))
-
-
-def _fake_gradients(layer: Layer, wanted: Sequence[bool], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    gradients = [
-        x.new_empty(x.shape, dtype=dtype) if want and x is not None else None
-        for x, want in zip(layer, wanted, strict=True)
-    ]
-    return _as_results(layer.hidden, gradients)
+def _fake_reduce(layer: Layer, packed: Sequence[Argument]) -> Tensor:
+    own, watch = split_watch(COLUMNS, packed)
+    return kernels.new_table(layer, unpack_columns(*own).fields + fields_of(watch))
 
 
 @operators.kernel(
     "linear_reduce",
-    f"({_LAYER}, Tensor? target, {COLUMNS}) -> Tensor",
-    lambda hidden, weight, bias, _scratch, _target, *packed: kernels.new_table(
-        Layer(hidden, weight, bias), unpack_columns(*packed).fields
+    f"({LAYER}, Tensor? target, {COLUMNS}, {WATCH}) -> Tensor",
+    lambda hidden, weight, bias, _scratch, _target, *packed: _fake_reduce(
+        Layer(hidden, weight, bias), packed
     ),
 )
 def _reduce(
@@ -75,23 +68,29 @@ def _reduce(
     target: Tensor | None,
     *packed: Argument,
 ) -> Tensor:
-    layer, columns = Layer(hidden, weight, bias), unpack_columns(*packed)
-    return kernels.reduce(layer, _checked_target(layer, target, columns), columns, scratch_bytes)
+    own, watch = split_watch(COLUMNS, packed)
+    layer, columns = Layer(hidden, weight, bias), unpack_columns(*own)
+    target = checked_target(layer, target, columns, watch)
+    return kernels.reduce(layer, target, columns, scratch_bytes, watch)
 
 
-def _fake_forward(layer: Layer, early: Sequence[bool], task: Task) -> tuple[Tensor, ...]:
-    table = kernels.new_table(layer, TAIL + 1)
+def _fake_forward(
+    layer: Layer, early: Sequence[bool], packed: Sequence[Argument]
+) -> tuple[Tensor, ...]:
+    own, watch = split_watch(TASK, packed)
+    task, table = unpack_task(*own), kernels.new_table(layer, TAIL + 1)
+    watched = kernels.new_table(layer, fields_of(watch))
     loss = table.new_empty(task.target.shape if task.objective.reduction == "none" else ())
-    gradients = _fake_gradients(layer, early, kernels.early_dtype(layer))
-    return loss, table, table.new_empty(()), table.new_empty(()), *gradients
+    gradients = fake_gradients(layer, early, kernels.early_dtype(layer))
+    return loss, table, table.new_empty(()), table.new_empty(()), watched, *gradients
 
 
 @operators.kernel(
     "linear_loss",
-    f"({_LAYER}, bool[3] early, {TASK})"
-    " -> (Tensor loss, Tensor table, Tensor divisor, Tensor factor, Tensor, Tensor, Tensor)",
+    f"({LAYER}, bool[3] early, {TASK}, {WATCH}) -> (Tensor loss, Tensor table, Tensor divisor, "
+    "Tensor factor, Tensor watched, Tensor, Tensor, Tensor)",
     lambda hidden, weight, bias, _scratch, early, *packed: _fake_forward(
-        Layer(hidden, weight, bias), early, unpack_task(*packed)
+        Layer(hidden, weight, bias), early, packed
     ),
 )
 def _forward(
@@ -102,20 +101,21 @@ def _forward(
     early: Sequence[bool],
     *packed: Argument,
 ) -> tuple[Tensor, ...]:
-    layer, task = Layer(hidden, weight, bias), unpack_task(*packed)
-    target = _checked_target(layer, task.target, task.columns)
+    own, watch = split_watch(TASK, packed)
+    layer, task = Layer(hidden, weight, bias), unpack_task(*own)
+    target = checked_target(layer, task.target, task.columns, watch)
     task = packing.checked_task(task, hidden, target, len(weight))
     if any(early) and task.objective.reduction == "none":
         raise ValueError("gradients cannot be made in forward for reduction='none'")
-    out = kernels.forward(layer, task, scratch_bytes, PerTensor(*early))
-    return out.loss, out.table, out.divisor, out.factor, *_as_results(hidden, out.early)
+    out = kernels.forward(layer, task, scratch_bytes, PerTensor(*early), watch)
+    return out.loss, out.table, out.divisor, out.factor, out.watched, *as_results(hidden, out.early)
 
 
 @operators.kernel(
     "linear_expand",
-    f"({_LAYER}, bool[3] wanted, Tensor? target, Tensor table, Tensor? upstream, Tensor? divisor, "
+    f"({LAYER}, bool[3] wanted, Tensor? target, Tensor table, Tensor? upstream, Tensor? divisor, "
     f"{COLUMNS}) -> (Tensor, Tensor, Tensor)",
-    lambda hidden, weight, bias, _scratch, wanted, *_: _fake_gradients(
+    lambda hidden, weight, bias, _scratch, wanted, *_: fake_gradients(
         Layer(hidden, weight, bias), wanted, hidden.dtype
     ),
 )
@@ -134,7 +134,7 @@ def _expand(
     layer, columns, rows = Layer(hidden, weight, bias), unpack_columns(*packed), len(hidden)
     gradients = kernels.expand(
         layer,
-        _checked_target(layer, target, columns),
+        checked_target(layer, target, columns),
         columns,
         scratch_bytes,
         packing.checked("table", table, hidden, (columns.fields, rows), (TAIL + 1, rows)),
@@ -142,11 +142,11 @@ def _expand(
         packing.checked_numbers("divisor", divisor, hidden),
         PerTensor(*wanted),
     )
-    return _as_results(hidden, gradients)
+    return as_results(hidden, gradients)
 
 
 @register_flop_formula(torch.ops.reject_ops.linear_reduce)
-def _product_flops(hidden: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
+def product_flops(hidden: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
     return 2 * hidden[0] * weight[0] * weight[1]
 
 
@@ -161,12 +161,7 @@ def _gradient_flops(
     **__: object,
 ) -> int:
     wants = PerTensor(*wanted)
-    return (1 + wants.hidden + wants.weight) * _product_flops(hidden, weight)
-
-
-def _wanted(ctx: Context) -> PerTensor[bool]:
-    hidden, weight, bias, *_ = ctx.needs_input_grad
-    return PerTensor(hidden, weight, bias)
+    return (1 + wants.hidden + wants.weight) * product_flops(hidden, weight)
 
 
 def _gradients(
@@ -178,11 +173,11 @@ def _gradients(
     divisor: Tensor | None = None,
 ) -> PerTensor[Tensor | None]:
     """By making the logits again."""
-    wanted, packed = list(_wanted(ctx)), pack_columns(ctx.columns)
+    wanted, packed = list(wanted_by(ctx)), pack_columns(ctx.columns)
     if not any(wanted):
         return PerTensor(None, None, None)
     found = _expand(*layer, ctx.scratch_bytes, wanted, target, table, upstream, divisor, *packed)
-    return _from_results(found, wanted)
+    return from_results(found, wanted)
 
 
 class _Statistics(torch.autograd.Function):
@@ -195,8 +190,10 @@ class _Statistics(torch.autograd.Function):
         target: Tensor | None,
         columns: Columns,
         scratch_bytes: int,
+        watch: Columns | None,
     ) -> Tensor:
-        table = _reduce(hidden, weight, bias, scratch_bytes, target, *pack_columns(columns))
+        packed = (*pack_columns(columns), *pack_watch(watch))
+        table = _reduce(hidden, weight, bias, scratch_bytes, target, *packed)
         ctx.columns, ctx.scratch_bytes = columns, scratch_bytes
         ctx.save_for_backward(hidden, weight, bias, target, table)
         return table
@@ -205,17 +202,14 @@ class _Statistics(torch.autograd.Function):
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, target, table = ctx.saved_tensors
         layer = Layer(hidden, weight, bias)
-        if not autograd.needs_reference(upstream):
-            gradients = _gradients(ctx, layer, target, derivative_table(upstream, table))
-            return *gradients, None, None, None
-
-        def definition(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-            return _reference_table(Layer(x, w, b), target, ctx.columns, table[SHIFT].detach())
-
-        return autograd.reference_gradients(definition, layer, ctx.needs_input_grad, upstream)
+        upstream = upstream[: ctx.columns.fields]
+        if autograd.needs_reference(upstream):
+            return reference_gradients(ctx, layer, target, table, upstream)
+        gradients = _gradients(ctx, layer, target, derivative_table(upstream, table))
+        return *gradients, None, None, None, None
 
 
-@operators.differentiable("linear_statistics", f"{_LAYER}, Tensor? target, {COLUMNS}")
+@operators.differentiable("linear_statistics", f"{LAYER}, Tensor? target, {COLUMNS}, {WATCH}")
 def _hidden_statistics(
     hidden: Tensor,
     weight: Tensor,
@@ -224,22 +218,27 @@ def _hidden_statistics(
     target: Tensor | None,
     *packed: Argument,
 ) -> Tensor:
-    layer = Layer(hidden, weight, bias)
-    return statistics(OPERATORS, layer, target, unpack_columns(*packed), scratch_bytes)
+    layer, (own, watch) = Layer(hidden, weight, bias), split_watch(COLUMNS, packed)
+    return statistics(OPERATORS, layer, target, unpack_columns(*own), scratch_bytes, watch)
 
 
 def statistics(
-    engine: Engine, layer: Layer, target: Tensor | None, columns: Columns, scratch_bytes: int
+    engine: Engine,
+    layer: Layer,
+    target: Tensor | None,
+    columns: Columns,
+    scratch_bytes: int,
+    watch: Columns | None = None,
 ) -> Tensor:
-    """The differentiable table of row statistics. Backward computes the logits again."""
+    """The differentiable table, with the watch's under it. Backward computes the logits again."""
     if engine is REFERENCE:
         return _reference_table(layer, target, columns)
     if engine is COMPILER:
-        packed = pack_columns(columns)
+        packed = (*pack_columns(columns), *pack_watch(watch))
         return _hidden_statistics(*layer, scratch_bytes, target, *packed, revision=REVISION)
     if engine is DIRECT and not torch.is_grad_enabled():
-        return kernels.reduce(layer, target, columns, scratch_bytes)
-    return _Statistics.apply(*layer, target, columns, scratch_bytes)
+        return kernels.reduce(layer, target, columns, scratch_bytes, watch)
+    return _Statistics.apply(*layer, target, columns, scratch_bytes, watch)
 
 
 def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -265,14 +264,17 @@ class _Loss(torch.autograd.Function):
         scratch_bytes: int,
         early: PerTensor[bool],
         engine: Engine,
-    ) -> Tensor:
+        watch: Columns | None,
+    ) -> tuple[Tensor, Tensor]:
         layer = Layer(hidden, weight, bias)
         if engine is DIRECT:
-            out = kernels.forward(layer, task, scratch_bytes, early)
+            out = kernels.forward(layer, task, scratch_bytes, early, watch)
         else:
-            results = _forward(*layer, scratch_bytes, list(early), *pack_task(task))
-            loss, table, divisor, factor, *made = results
-            out = LayerForward(loss, table, divisor, factor, _from_results(made, early))
+            results = _forward(
+                *layer, scratch_bytes, list(early), *pack_task(task), *pack_watch(watch)
+            )
+            loss, table, divisor, factor, watched, *made = results
+            out = LayerForward(loss, table, divisor, factor, watched, from_results(made, early))
         ctx.scratch_bytes, ctx.is_early = scratch_bytes, any(early)
         autograd.save(
             ctx,
@@ -283,10 +285,11 @@ class _Loss(torch.autograd.Function):
             divisor=out.divisor,
             factor=out.factor,
         )
-        return out.loss
+        ctx.mark_non_differentiable(out.watched)
+        return out.loss, out.watched
 
     @staticmethod
-    def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         task, saved = autograd.load(ctx)
         layer = Layer(*(saved[f"layer_{name}"] for name in Layer._fields))
         if autograd.needs_reference(upstream):
@@ -311,21 +314,38 @@ class _Loss(torch.autograd.Function):
         _, _, _, wants_reject, *_ = ctx.needs_input_grad
         if wants_reject:
             d_reject = autograd.reject_gradient(task, table, upstream, divisor)
-        return *gradients, d_reject, None, None, None, None
+        return *gradients, d_reject, None, None, None, None, None
 
 
-@operators.differentiable("differentiable_linear_loss", f"{_LAYER}, {TASK}")
+@operators.differentiable("differentiable_linear_loss", f"{LAYER}, {TASK}, {WATCH}")
 def _hidden_loss(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scratch_bytes: int, *packed: Argument
 ) -> Tensor:
-    task = autograd.without_derivatives(unpack_task(*packed))
-    return loss(OPERATORS, Layer(hidden, weight, bias), task, scratch_bytes)
+    """With a watch, the loss and its table come end to end: such an operator has one result."""
+    own, watch = split_watch(TASK, packed)
+    task = autograd.without_derivatives(unpack_task(*own))
+    value, watched = loss(OPERATORS, Layer(hidden, weight, bias), task, scratch_bytes, watch)
+    return value if watched is None else torch.cat([value.flatten(), watched.flatten()])
 
 
-def loss(engine: Engine, layer: Layer, task: Task, scratch_bytes: int) -> Tensor:
-    """The loss, with Φ inside the chunk loop."""
+def loss(
+    engine: Engine, layer: Layer, task: Task, scratch_bytes: int, watch: Columns | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The loss, with Φ inside the chunk loop, and the table of any watch."""
+    is_reduced = task.objective.reduction != "none"
     if engine is COMPILER:
-        return _hidden_loss(*layer, scratch_bytes, *pack_task(task), revision=REVISION)
-    eligible = torch.is_grad_enabled() and task.objective.reduction != "none"
+        packed = (*pack_task(task), *pack_watch(watch))
+        both = _hidden_loss(*layer, scratch_bytes, *packed, revision=REVISION)
+        if watch is None:
+            return both, None
+        rows = layer.hidden.shape[0]
+        value, watched = both.split([1 if is_reduced else rows, watch.fields * rows])
+        return (value[0] if is_reduced else value).clone(), watched.detach().view(
+            watch.fields, rows
+        )
+    eligible = torch.is_grad_enabled() and is_reduced
     early = PerTensor(*(eligible and x is not None and x.requires_grad for x in layer))
-    return _Loss.apply(*layer, task.reject_logit, task, scratch_bytes, early, engine)
+    value, watched = _Loss.apply(
+        *layer, task.reject_logit, task, scratch_bytes, early, engine, watch
+    )
+    return value, None if watch is None else watched

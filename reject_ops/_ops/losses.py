@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._core import arguments, ranges, reference
 from .._core.layer import Layer
 from .._core.objective import UNANCHORED, LossOptions, power_for
-from .._core.rows import Rows
+from .._core.rows import Rows, none_ignored
 from .._core.statistics import RowStatistics, from_table
-from .._core.table import Columns
+from .._core.table import EXP_SUM, Columns
 from .._kernels.native import Task
 from . import linear, logits, routes, tables, whole_rows
 from .routes import FUSED, TABLE, Route
@@ -52,26 +53,62 @@ def check_loss(
     return LossCall(source, task, routes.for_loss(source, task, options.backend), inplace)
 
 
-def loss(call: LossCall) -> Tensor:
+def _loss(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
+    """Only the chunk loop takes a watch."""
     source, task, route, inplace = call
     target, reject_logit, columns, objective = task
+    watched = None
     if route.plan is FUSED:
         if isinstance(source.data, Layer) and not route.holds_logits:
-            value = linear.loss(route.engine, source.data, task, source.scratch)
+            value, watched = linear.loss(route.engine, source.data, task, source.scratch, watch)
         else:
             value = logits.loss(
                 route.engine, source.held(target, columns.ignore_index), task, inplace
             )
     elif route.plan is TABLE:
         compared = {"cost": objective.cost, "q": objective.q, "reject_logit": reject_logit}
-        table = tables.table(route, source, target, columns, inplace, **compared)
+        if watch is None:
+            table = tables.table(route, source, target, columns, inplace, **compared)
+        else:
+            table, watched = tables.watched_table(route, source, target, columns, watch, **compared)
         classes = source.width - columns.tail
         value = reference.loss(
             table, Rows.checked(target, objective, classes), reject_logit, classes
         )
     else:
         value = whole_rows.loss(route.engine, source, task)
-    return source.shaped(value) if objective.reduction == "none" else value
+    return source.shaped(value) if objective.reduction == "none" else value, watched
+
+
+def loss(call: LossCall) -> Tensor:
+    return _loss(call, None)[0]
+
+
+def watched_loss(call: LossCall, watch: Columns) -> tuple[Tensor, Tensor]:
+    """The loss, and the table that `watch` reads from the same logits, without a gradient.
+
+    An ignored row has no logits, so it reads as a row of NaN would.
+    """
+    source, route, ignore_index = (
+        call.source,
+        routes.with_watch(call.route),
+        call.task.columns.ignore_index,
+    )
+    labels = None if call.task.target.is_floating_point() else call.task.target
+    if route.holds_logits:
+        held = source.held(labels, ignore_index)
+        value = loss(call._replace(source=source._replace(data=held)))
+        detached = source._replace(data=held.detach(), hidden=None)
+        watched = tables.table(route, detached, None, watch)
+    else:
+        value, found = _loss(call, watch)
+        assert found is not None
+        watched = found
+    if labels is not None and not none_ignored(labels, ignore_index):
+        ignored = labels == ignore_index
+        watched = torch.where(ignored, 0, watched)
+        watched[EXP_SUM].masked_fill_(ignored, torch.nan)
+    return value, source.shaped(watched)
 
 
 class StatisticsCall(NamedTuple):

@@ -12,6 +12,7 @@ from .._core.dtypes import compute_dtype
 from .._core.layer import Layer
 from .._core.objective import CHOW, FromLogProb
 from .._core.tracing import are_plain
+from .._kernels.chunks import streams_weight
 from .._kernels.loading import obstacle_for
 from .._kernels.native import Task
 from .._kernels.products import is_widened
@@ -19,6 +20,7 @@ from .sources import Source
 
 _FEW_LOGITS = 1 << 15
 _FEW_SLOW_MULTIPLIES = 1 << 17  # in a dtype that only the chunk loop widens
+_FEW_WEIGHTS = 1 << 20  # beyond which the chunk loop's product for a few rows repays its set-up
 
 
 class Engine(enum.Enum):
@@ -46,6 +48,7 @@ class Route(NamedTuple):
     engine: Engine
     plan: Plan
     holds_logits: bool  # of a layer too
+    samples: int = 0  # of a sampled gradient; 0 is the exact one
 
 
 def _engine(backend: str, data: Tensor | Layer, *others: Tensor | float | None) -> Engine:
@@ -84,10 +87,35 @@ def _is_small(layer: Layer, source: Source, engine: Engine) -> bool:
     )
 
 
+def _samples(source: Source, engine: Engine) -> int:
+    """0 unless every rank has more classes than samples: the exact gradient is then no dearer."""
+    if not source.gradient_samples or engine is REFERENCE:
+        return 0
+    fewest = source.width
+    if source.shards:
+        fewest -= source.shards.starts()[-2]
+    return source.gradient_samples if source.gradient_samples < fewest else 0
+
+
 def for_table(source: Source, backend: str, *others: Tensor | float | None) -> Route:
     data = source.data
     engine = _engine(backend, data, source.scale, *others)
+    if samples := _samples(source, engine):
+        return Route(engine, TABLE, holds_logits=False, samples=samples)
     return Route(engine, TABLE, not isinstance(data, Layer) or _is_small(data, source, engine))
+
+
+def for_decision(source: Source, backend: str, *others: Tensor | float | None) -> Route:
+    route, data = for_table(source, backend, *others), source.data
+    if route.holds_logits and isinstance(data, Layer):
+        streams = data.weight.numel() > _FEW_WEIGHTS and streams_weight(data)
+        return route._replace(holds_logits=False) if streams else route
+    return route
+
+
+def with_watch(route: Route) -> Route:
+    """For a loss whose logits are read a second time, to decide."""
+    return route._replace(holds_logits=True) if route.engine is REFERENCE else route
 
 
 def _needs_whole_rows(task: Task) -> str:
@@ -119,7 +147,9 @@ def _fits_in_loop(source: Source, task: Task, engine: Engine) -> bool:
 
 def for_loss(source: Source, task: Task, backend: str) -> Route:
     objective = task.objective
-    engine, _, holds_logits = for_table(
+    if objective.moment == "logit_squares":  # no entry of that gradient is small
+        source = source._replace(gradient_samples=0)
+    engine, _, holds_logits, samples = for_table(
         source,
         backend,
         task.target,
@@ -134,11 +164,11 @@ def for_loss(source: Source, task: Task, backend: str) -> Route:
         if backend == "fused":
             raise RuntimeError(f"backend='fused' is not possible here: {reason}")
         return Route(REFERENCE if obstacle_for(source.like) else engine, WHOLE_ROWS, True)
-    if engine is REFERENCE or source.shards or objective.needs_grad:
+    if engine is REFERENCE or source.shards or objective.needs_grad or samples:
         fused = False
     elif holds_logits:
         fused = type(objective.phi) is str
     else:
         has_kernel = type(objective.phi) is str and not obstacle_for(source.like)
         fused = has_kernel or _fits_in_loop(source, task, engine)
-    return Route(engine, FUSED if fused else TABLE, holds_logits)
+    return Route(engine, FUSED if fused else TABLE, holds_logits, samples)

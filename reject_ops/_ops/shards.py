@@ -60,6 +60,13 @@ class Shards(NamedTuple):
         """A tensor that every rank holds and uses for its own classes."""
         return _Share.apply(tensor, self) if torch.is_grad_enabled() else tensor
 
+    def of_first_replica(self, tensor: Tensor) -> Tensor:
+        """One value for all the ranks that hold the same classes."""
+        replicas = [axis for axis in range(self.mesh.ndim) if axis != self.axis]
+        if not replicas:
+            return tensor
+        return collect(tensor[None], self.mesh, replicas, torch.distributed.tensor.Shard(0))[0]
+
     def gathered(self, part: Tensor) -> Tensor:
         """The part of each rank along the classes, stacked."""
         return _Gather.apply(part, self)

@@ -1,6 +1,7 @@
 """Where a call's logits come from: a tensor, or a linear layer. Either may be sharded."""
 
 import math
+import numbers
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     shards: Shards | None = None
     hidden: Tensor | None = None  # that sharded logits were made from, for the ranks to compare
     is_flat: bool = False
+    gradient_samples: int = 0  # 0 asks for the exact gradient
 
     def classes(self, tail: int) -> int:
         return arguments.class_count("linear_weight" if self.is_flat else "input", self.width, tail)
@@ -149,6 +151,21 @@ def _autocast(layer: Layer) -> Layer:
     return layer
 
 
+def check_samples(gradient_samples: int | None) -> int:
+    """0 stands for None."""
+    if gradient_samples is None:
+        return 0
+    is_integer = isinstance(gradient_samples, numbers.Integral | torch.SymInt)
+    if not is_integer or isinstance(gradient_samples, bool):
+        raise TypeError(f"gradient_samples must be an integer or None, got {gradient_samples!r}")
+    if gradient_samples < 1:
+        raise ValueError(
+            "gradient_samples must be 1 or more, or None for the exact gradient, "
+            f"got {gradient_samples}"
+        )
+    return int(gradient_samples)
+
+
 def from_layer(
     input: Tensor,
     weight: Tensor,
@@ -158,12 +175,14 @@ def from_layer(
     scratch_bytes: int | None,
     target: Tensor | None = None,
     ignore_index: int = -1,
+    *,
+    gradient_samples: int | None = None,
 ) -> Source:
     """`target` says which rows to keep out of a tensor `logit_scale`'s gradient."""
     _check_layer(input := whole(input), weight, bias)
     if scratch_bytes is not None and not scratch_bytes >= 1:
         raise ValueError(f"scratch_bytes must be positive, got {scratch_bytes}")
-    rows, width = tuple(input.shape[:-1]), weight.shape[0]
+    rows, width, samples = tuple(input.shape[:-1]), weight.shape[0], check_samples(gradient_samples)
     scale, softcap, sign = _split(logit_scale, softcap, input)
     if sign is not None and isinstance(target, Tensor) and not target.is_floating_point():
         labels = arguments.class_indices(target, rows, input.device)
@@ -183,5 +202,16 @@ def from_layer(
         )
     layer, scratch_bytes = _autocast(layer), scratch_bytes and int(scratch_bytes)
     return Source(
-        layer, layer.hidden, rows, 1, width, scale, softcap, scratch_bytes, shards, input, True
+        layer,
+        layer.hidden,
+        rows,
+        dim=1,
+        width=width,
+        scale=scale,
+        softcap=softcap,
+        scratch_bytes=scratch_bytes,
+        shards=shards,
+        hidden=input,
+        is_flat=True,
+        gradient_samples=samples,
     )

@@ -9,37 +9,66 @@ import itertools
 import torch
 from torch import Tensor
 
+from .._core import sampling
 from .._core.layer import Layer
+from .._core.sampling import Sampling
 from .._core.table import Columns, merge
-from . import agreement, linear, logits
+from . import agreement, linear, logits, sampled
 from .routes import Route
-from .shards import Shards
 from .sources import Source
 
 
 def _local(
-    route: Route, source: Source, target: Tensor | None, columns: Columns, inplace: bool = False
+    route: Route,
+    source: Source,
+    target: Tensor | None,
+    columns: Columns,
+    inplace: bool = False,
+    watch: Columns | None = None,
 ) -> Tensor:
-    if isinstance(source.data, Layer) and not route.holds_logits:
-        return linear.statistics(route.engine, source.data, target, columns, source.scratch)
-    held = source.held(target, columns.ignore_index)
-    return logits.statistics(route.engine, held, target, columns, inplace)
+    """With the watch's table under it. Logits that are held need no watch."""
+    layer, engine = source.data, route.engine
+    if route.holds_logits or not isinstance(layer, Layer):
+        held = source.held(target, columns.ignore_index)
+        return logits.statistics(engine, held, target, columns, inplace)
+    if not route.samples:
+        return linear.statistics(engine, layer, target, columns, source.scratch, watch)
+    # Even with no gradient to make: a reentrant checkpoint's two passes must draw alike.
+    draws = sampling.draw(layer.hidden)
+    if source.shards:  # or replicas of a weight would drift apart
+        draws = source.shards.of_first_replica(draws)
+    rule = Sampling(route.samples, draws)
+    return sampled.statistics(engine, layer, target, columns, source.scratch, rule, watch)
+
+
+def _own_width(source: Source) -> int:
+    data = source.data
+    return data.weight.shape[0] if isinstance(data, Layer) else data.shape[source.dim]
+
+
+def _own_columns(source: Source, columns: Columns) -> Columns:
+    """Those of this rank."""
+    if source.shards is None:
+        return columns
+    starts, rank = source.shards.starts(), source.shards.rank
+    tail = starts[rank + 1] - max(starts[rank], source.width - columns.tail)
+    return columns._replace(first_class=starts[rank], tail=min(max(tail, 0), _own_width(source)))
 
 
 def _merged(
-    route: Route,
+    table: Tensor,
     source: Source,
-    shards: Shards,
     target: Tensor | None,
     columns: Columns,
     per_row: dict[str, float | Tensor | None],
 ) -> Tensor:
-    data, starts, classes = source.data, shards.starts(), source.width - columns.tail
-    width = data.weight.shape[0] if isinstance(data, Layer) else data.shape[source.dim]
+    """The table of whole rows, from this rank's."""
+    if (shards := source.shards) is None:
+        return table
+    starts, classes = shards.starts(), source.width - columns.tail
     widths = [min(b, classes) - min(a, classes) for a, b in itertools.pairwise(starts)]
-    start, expected = starts[shards.rank], starts[shards.rank + 1] - starts[shards.rank]
-    tail = min(expected - widths[shards.rank], width)
-    table = _local(route, source, target, columns._replace(first_class=start, tail=tail))
+    start, tail = starts[shards.rank], _own_columns(source, columns).tail
+    misfit = _own_width(source) != starts[shards.rank + 1] - start
 
     blank, hidden = torch.zeros_like(table[0].detach()), source.hidden
     if target is not None:
@@ -57,9 +86,7 @@ def _merged(
     common, before = len(fields) - tail, min(max(start - classes, 0), columns.tail)
     fields[common:] = [blank] * before + fields[common:]
     fields += [blank] * (columns.fields - len(fields))
-    parts = agreement.gathered(
-        shards, torch.stack(fields), classes, width != expected, hidden, **per_row
-    )
+    parts = agreement.gathered(shards, torch.stack(fields), classes, misfit, hidden, **per_row)
     return merge(parts, widths, columns)
 
 
@@ -72,6 +99,25 @@ def table(
     **per_row: float | Tensor | None,
 ) -> Tensor:
     """Differentiable. `per_row` are the call's other values, on which ranks must agree."""
-    if source.shards is None:
-        return _local(route, source, target, columns, inplace)
-    return _merged(route, source, source.shards, target, columns, per_row)
+    own = _local(
+        route, source, target, _own_columns(source, columns), inplace and not source.shards
+    )
+    return _merged(own, source, target, columns, per_row)
+
+
+def watched_table(
+    route: Route,
+    source: Source,
+    target: Tensor | None,
+    columns: Columns,
+    watch: Columns,
+    **per_row: float | Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`table`, and from the same pass of the chunk loop the watch's table."""
+    own = _own_columns(source, columns)
+    both = _local(route, source, target, own, watch=_own_columns(source, watch))
+    table = _merged(both[: own.fields], source, target, columns, per_row)
+    # The ranks have just compared their hidden states, but for the ignored rows.
+    return table, _merged(
+        both[own.fields :].detach(), source._replace(hidden=None), None, watch, {}
+    )

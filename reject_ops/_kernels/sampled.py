@@ -1,0 +1,121 @@
+"""Reduce and expand for a sampled step: one matrix product, then sums of a few rows.
+
+Reduce keeps the logits that it picks, so expand needs no product to make them again.
+"""
+
+import torch
+from torch import Tensor
+
+from .._core import sampling
+from .._core.dtypes import compute_dtype, no_autocast
+from .._core.layer import Layer, PerTensor
+from .._core.sampling import CERTAIN, Chances, Picks, Sampling
+from .._core.table import EXTRA, Columns
+from . import cpu_only, sparse
+from .chunks import Chunk, Sweep, expand_in_place, has_cpu_kernels
+from .linear import new_table
+
+_SLOTS_AT_ONCE = 1 << 17  # on the CPU, where the temporaries then stay in cache
+
+
+def new_picks(layer: Layer, rows: int, columns: Columns, samples: int) -> Picks:
+    return Picks.empty(layer.hidden, rows, layer.weight.shape[0], columns.tail, samples)
+
+
+def _sample(sweep: Sweep, chunk: Chunk, table: Tensor, rule: Sampling) -> Picks:
+    layer, columns, target = sweep.layer, sweep.columns, chunk.target
+    classes = len(layer.weight) - columns.tail
+    sample = cpu_only.sample if has_cpu_kernels(layer.hidden) else sampling.sample
+    chances = Chances.of(table, target, classes, columns, rule.samples)
+    picks = new_picks(layer, chunk.size, columns, rule.samples)
+    position = rule.draws[chunk.rows] % CERTAIN
+    for tile in sweep.tiles:
+        logits, count = sweep.room(chunk, tile)[: chunk.size], classes - tile.start
+        if count:
+            own = sweep.columns_of(tile, columns)._replace(tail=0)
+            sample(logits[:, :count], target, own, chances, position, picks, tile.start)
+    if columns.tail:
+        picks.columns[:, -1], picks.values[:, -1] = classes, logits[:, -1]
+        if target is not None:
+            picks.columns[:, -1].masked_fill_(target == columns.ignore_index, classes + 1)
+    return picks
+
+
+def reduce(
+    layer: Layer,
+    target: Tensor | None,
+    columns: Columns,
+    scratch_bytes: int,
+    rule: Sampling,
+    watch: Columns | None,
+) -> tuple[Tensor, Picks]:
+    """As `linear.reduce`, and the picks with their stored logits."""
+    table = new_table(layer, columns.fields)
+    picks = new_picks(layer, len(layer.hidden), columns, rule.samples)
+    # The picks come out of the scratch, for as long as that leaves chunks of a useful size.
+    room = max(scratch_bytes - picks.columns.nbytes - picks.values.nbytes, scratch_bytes // 2)
+    with no_autocast(layer.hidden):
+        sweep = Sweep(layer, target, columns, room, keep=True, watch=watch)
+        for chunk in sweep:
+            part = sweep.reduce(chunk)
+            table[:, chunk.rows] = part[: len(table)]
+            found = _sample(sweep, chunk, part, rule)
+            picks.columns[chunk.rows], picks.values[chunk.rows] = found.columns, found.values
+    return torch.cat([table, sweep.watched]), picks
+
+
+def _estimates(picks: Picks, columns: Columns, chances: Chances, derivatives: Tensor) -> Picks:
+    """The picks with their gradients, each over its chance, in place of their logits."""
+    logits, drawn = picks.values, picks.drawn
+    estimates = logits.to(compute_dtype(logits.dtype), copy=True)
+    label = torch.full_like(picks.columns[:, 0], drawn, dtype=torch.int64)
+    slots = columns._replace(first_class=0, ignore_index=-1)
+    expand_in_place(estimates, label, slots, derivatives, 1.0, 1.0)
+    step = max(_SLOTS_AT_ONCE // drawn if logits.is_cpu else len(logits), 1)
+    for start in range(0, len(logits), step):
+        rows = slice(start, start + step)
+        some = chances._replace(shift=chances.shift[rows], rate=chances.rate[rows])
+        estimates[rows, :drawn] /= some.ticks(logits[rows, :drawn], columns).div_(CERTAIN)
+    return picks._replace(values=estimates)
+
+
+def expand(
+    layer: Layer,
+    target: Tensor | None,
+    columns: Columns,
+    samples: int,
+    table: Tensor,
+    picks: Picks,
+    derivatives: Tensor,
+    wanted: PerTensor[bool],
+) -> PerTensor[Tensor | None]:
+    """Unbiased estimates of the layer's gradients, from what `reduce` gave."""
+    hidden, weight, _ = layer
+    width, classes = len(weight), len(weight) - columns.tail
+    chances = Chances.of(table, target, classes, columns, samples)
+    if target is not None:
+        derivatives = torch.where(target == columns.ignore_index, 0, derivatives)
+    constant = None  # that every class of a row gets: a term of rank one, which is kept exact
+    if columns.moment == "sum" and not sampling.samples_the_constant(columns):
+        constant, columns = derivatives[EXTRA] * columns.scale, columns._replace(moment="none")
+
+    def of_classes(source: Tensor) -> Tensor:
+        common = None if constant is None else sparse.sum_of_rows(source, constant)
+        return sparse.transposed_product(picks, source, width, common)
+
+    d_hidden = d_weight = d_bias = None
+    with no_autocast(hidden):
+        picks = _estimates(picks, columns, chances, derivatives)
+        if wanted.hidden:
+            sums = derivatives.new_zeros(hidden.shape)
+            if constant is not None:
+                all_classes = sparse.sum_of_rows(weight[:classes], constant.new_ones(classes))
+                torch.outer(constant, all_classes, out=sums)
+            sparse.add_product(sums, picks, weight)
+            d_hidden = sums.to(hidden.dtype)
+            del sums
+        if wanted.weight:
+            d_weight = of_classes(layer.counted(target, columns.ignore_index).hidden)
+        if wanted.bias:
+            d_bias = of_classes(derivatives.new_ones(len(hidden), 1))[:, 0].to(hidden.dtype)
+    return PerTensor(d_hidden, d_weight, d_bias)
