@@ -4,7 +4,9 @@ import argparse
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,56 +18,90 @@ from torch import Tensor
 
 from reject_ops import linear_reject_loss
 from reject_ops._core.torch_internals import onednn_linear
+from reject_ops._kernels.products import as_multiplied, caches_shapes, is_widened
 
 SHAPES = {
-    "cpu": ["1024x512x32000", "256x768x128256", "16384x256x50257"],
+    "cpu": ["1024x512x32000", "1500x384x30523", "256x768x128256"],
     "cuda": ["4096x4096x128256"],
 }
 MOST_PEER_LOGITS = 1 << 26  # on the CPU; unfused peers hold several float32 copies
 
 
-def bare_products(x: Tensor, w: Tensor) -> dict[str, Step]:
-    """On the K aligned rows, into existing buffers; and by oneDNN where that may be faster."""
-    x, w = x.detach(), w.detach()[:-1]
+def bare_products(x: Tensor, w: Tensor, backward: bool = True) -> dict[str, Step]:
+    """Whole and in tiles, into existing buffers; and by oneDNN where that may be faster.
+
+    Where the processor has no instructions for their dtype, the operands are float32 beforehand.
+    """
+    x, w = as_multiplied(x.detach()), as_multiplied(w.detach())
     z, dx, dw = x.new_empty(len(x), len(w)), torch.empty_like(x), torch.empty_like(w)
 
     def mm() -> None:
         torch.mm(x, w.t(), out=z)
-        torch.mm(z, w, out=dx)
-        torch.mm(z.t(), x, out=dw)
+        if backward:
+            torch.mm(z, w, out=dx)
+            torch.mm(z.t(), x, out=dw)
+
+    def tiled() -> None:
+        for tile, d_tile in zip(w.split(2048), dw.split(2048), strict=True):
+            logits = z.view(-1)[: len(x) * len(tile)].view(len(x), len(tile))
+            torch.mm(x, tile.t(), out=logits)
+            if backward:
+                dx.addmm_(logits, tile)
+                torch.mm(logits.t(), x, out=d_tile)
 
     def onednn() -> None:  # in tiles, or its fresh outputs would be mostly page faults
         for rows in x.split(2048):
             transposed = rows.t().contiguous()
             for tile in w.split(2048):
                 logits = onednn_linear(rows, tile, None)
-                onednn_linear(logits, tile.t(), None)
-                onednn_linear(transposed, logits.t(), None)
+                if backward:
+                    onednn_linear(logits, tile.t(), None)
+                    onednn_linear(transposed, logits.t(), None)
 
-    return {"mm": mm, "onednn": onednn} if x.is_cpu and x.dtype == torch.float32 else {"mm": mm}
+    if not x.is_cpu:
+        return {"mm": mm}
+    has_onednn = x.dtype == torch.float32 and caches_shapes(x)
+    return {"mm": mm, "tiled": tiled} | ({"onednn": onednn} if has_onednn else {})
 
 
-def peers(device: str, tall: bool) -> dict[str, Callable[..., Tensor]]:
+def peers(x: Tensor) -> dict[str, Callable[..., Tensor]]:
     """After the first two come plain cross entropies: the nearest fused losses on offer."""
     torch.compiler.reset()
+    dtype = torch.float32 if is_widened(x) else x.dtype  # or they would be tens of times slower
+
+    def plain(form: str, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+        return plain_loss(form, F.linear(x.to(dtype), w.to(dtype)), y, 0.2)
+
     found: dict[str, Callable[..., Tensor]] = {
-        "eager": lambda x, w, y: plain_loss("gather", F.linear(x, w), y, 0.2),
-        "compiled": compiled(lambda x, w, y: plain_loss("mask", F.linear(x, w), y, 0.2)),
+        "eager": functools.partial(plain, "gather"),
+        "compiled": compiled(lambda x, w, y: plain("mask", x, w, y)),
     }
     if hasattr(F, "linear_cross_entropy"):
         sizes = {"chunked_512": {"batch_chunk_size": 512, "chunking_method": None}}
-        if tall:  # with fewer rows than features, its automatic chunks take tens of seconds
+        if x.is_cuda:  # on the CPU, its automatic chunks are several times slower
             sizes["chunked_auto"] = {}
         for name, size in sizes.items():
             options = torch.nn.LinearCrossEntropyOptions(**size)
             found[name] = functools.partial(F.linear_cross_entropy, options=options)
-    if device == "cuda" and importlib.util.find_spec("liger_kernel"):
+    if x.is_cuda and importlib.util.find_spec("liger_kernel"):
         liger = importlib.import_module("liger_kernel.transformers")
         found["liger"] = lambda x, w, y: liger.LigerFusedLinearCrossEntropyLoss()(w, x, y)
     return found
 
 
-def measure(shape: str, dtype: str, device: str) -> dict[str, Any]:
+def slow_medians(steps: Mapping[str, Step], rounds: int, device: str) -> dict[str, float]:
+    """Milliseconds, for steps too slow to repeat within their turn. The first round warms up."""
+    if device == "cuda":
+        return medians(steps, seconds=1.0, rounds=rounds, device=device)
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _, (name, step) in itertools.product(range(rounds + 1), steps.items()):
+        start = time.perf_counter()
+        step()
+        times[name].append(time.perf_counter() - start)
+    return {name: 1e3 * statistics.median(found[1:]) for name, found in times.items()}
+
+
+def measure(shape: str, dtype: str, device: str, rounds: int) -> dict[str, Any]:
     rows, features, classes = map(int, shape.split("x"))
     like: Any = {"device": device, "dtype": getattr(torch, dtype)}
     x = torch.randn(rows, features, **like).requires_grad_()
@@ -75,11 +111,7 @@ def measure(shape: str, dtype: str, device: str) -> dict[str, Any]:
     y = torch.randint(classes, (rows,), device=device)
 
     ours = functools.partial(linear_reject_loss, target=y, cost=0.2, backend="fused")
-    others = (
-        peers(device, rows >= features)
-        if device == "cuda" or rows * classes <= MOST_PEER_LOGITS
-        else {}
-    )
+    others = peers(x) if device == "cuda" or rows * classes <= MOST_PEER_LOGITS else {}
     calls = {
         "ours": functools.partial(ours, x, w),
         "separate": functools.partial(ours, x, class_rows, reject_logit=reject),
@@ -87,8 +119,8 @@ def measure(shape: str, dtype: str, device: str) -> dict[str, Any]:
         **{name: functools.partial(f, x, w, y) for name, f in others.items()},
     }
     steps = {name: training_step(call, x, w, class_rows) for name, call in calls.items()}
-    products = bare_products(x, w)
-    ms = medians(steps | products, seconds=1.0, device=device)
+    products = bare_products(x, class_rows)
+    ms = slow_medians(steps | products, rounds, device)
     bare = min(ms[name] for name in products)
     gradients = (x.nbytes + w.nbytes) / MIB
     return {
@@ -107,12 +139,13 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=list(SHAPES))
     parser.add_argument("--shapes", nargs="+", metavar="NxDxK")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     torch.manual_seed(0)
     report = Report(args.save, args.device)
     for case in itertools.product(args.shapes or SHAPES[args.device], args.dtypes):
-        report.add(**measure(*case, args.device))
+        report.add(**measure(*case, args.device, args.rounds))
 
 
 if __name__ == "__main__":

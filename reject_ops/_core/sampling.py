@@ -62,6 +62,15 @@ def has_label(target: Tensor, classes: int, columns: Columns) -> Tensor:
     return (target >= columns.first_class) & (target < columns.first_class + classes)
 
 
+def softmax_of(table: Tensor, target: Tensor | None, classes: int, columns: Columns) -> Tensor:
+    """(2, N): the shift, and the sum of exp(u - shift) over `classes`, which may be a shard's."""
+    shift, total = table[SHIFT], table[EXP_SUM]
+    if target is not None:
+        label = (table[LABEL] - shift).exp()
+        total = total + torch.where(has_label(target, classes, columns), label, 0)
+    return torch.stack([shift, total])
+
+
 class Chances(NamedTuple):
     """A class has rate * exp(u - shift) ticks, within [fewest, CERTAIN]."""
 
@@ -70,18 +79,12 @@ class Chances(NamedTuple):
     fewest: int
 
     @staticmethod
-    def of(
-        table: Tensor, target: Tensor | None, classes: int, columns: Columns, samples: int
-    ) -> "Chances":
-        """p is the softmax over the table's `classes`, which may be one shard's."""
-        shift, total, ticks, fewest = table[SHIFT], table[EXP_SUM], samples * CERTAIN, 1
-        if target is not None:
-            label = (table[LABEL] - shift).exp()
-            total = total + torch.where(has_label(target, classes, columns), label, 0)
+    def of(softmax: Tensor, classes: int, columns: Columns, samples: int) -> "Chances":
+        (shift, total), ticks, fewest = softmax.unbind(), samples * CERTAIN, 1
         if samples_the_constant(columns):  # half of the samples then go to all classes alike
             ticks //= 2
             fewest = min(max(ticks // classes, 1), CERTAIN)
-        return Chances(shift.contiguous(), float(ticks) / total, fewest)
+        return Chances(shift, float(ticks) / total, fewest)
 
     def ticks(self, logits: Tensor, columns: Columns) -> Tensor:
         """Whole numbers, in the compute type."""

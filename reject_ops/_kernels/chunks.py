@@ -18,7 +18,7 @@ from .._core.table import MOST_INDEXED, TAIL, Columns, merge
 from . import cpu_only, native
 from .loading import obstacle_for
 from .outputs import LogitGradients, on_huge_pages
-from .products import add_product, caches_shapes, usual_rows, write_product
+from .products import add_product, as_multiplied, caches_shapes, usual_rows, write_product
 
 
 class _Tiling(NamedTuple):
@@ -76,7 +76,7 @@ def _tiles(width: int, size: int, alignment: int) -> list[slice]:
 class Chunk(NamedTuple):
     rows: slice | Tensor  # of the layer's
     size: int
-    hidden: Tensor  # those rows, then any rows of zeros that pad the products
+    hidden: Tensor  # those rows, then any rows of zeros that pad the products; `as_multiplied`
     target: Tensor | None
 
 
@@ -150,7 +150,7 @@ class Sweep:
             count = len(hidden)
             if padding := self._padded(count) - count:
                 hidden = torch.nn.functional.pad(hidden, (0, 0, 0, padding))
-            yield Chunk(rows, count, hidden.contiguous(), target)
+            yield Chunk(rows, count, as_multiplied(hidden.contiguous()), target)
         del self._logits
 
     def room(self, chunk: Chunk, tile: slice) -> Tensor:
@@ -243,7 +243,7 @@ class LayerGradients:
         shape = chunk.hidden.shape if self.hidden is not None else (0,)
         d_chunk = chunk.hidden.new_empty(shape, dtype=self.wide)
         for tile in sweep.tiles:
-            d_logits = sweep.expand(chunk, tile, table, upstream, divisor)
+            d_logits = as_multiplied(sweep.expand(chunk, tile, table, upstream, divisor))
             if self.hidden is not None:
                 product = write_product if tile is sweep.tiles[0] else add_product
                 product(d_chunk, d_logits, sweep.layer.weight[tile])

@@ -26,6 +26,11 @@ def is_widened(operand: Tensor) -> bool:
     return operand.is_cpu and operand.itemsize == 2 and not native
 
 
+def as_multiplied(operand: Tensor) -> Tensor:
+    """Widened once, where each of several products would otherwise widen it."""
+    return operand.float() if is_widened(operand) else operand
+
+
 def caches_shapes(like: Tensor) -> bool:
     """Whether products may go through oneDNN, which keeps about 1 MiB for each shape it meets."""
     return (
@@ -65,8 +70,8 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     """out = left @ right + bias. Without a bias, `out` may be float32 for half-precision input."""
-    if is_widened(left):
-        left, right, bias = left.float(), right.float(), None if bias is None else bias.float()
+    left, right = as_multiplied(left), as_multiplied(right)
+    bias = None if bias is None else as_multiplied(bias)
     if _suits_onednn(left, right):
         out.copy_(_onednn(left, right, None if bias is None else bias.contiguous()))
     elif out.dtype != left.dtype:
@@ -82,8 +87,7 @@ def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None 
 
 def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
     """out += left @ right, where `out` has the compute type."""
-    if is_widened(left):
-        left, right = left.float(), right.float()
+    left, right = as_multiplied(left), as_multiplied(right)
     if _suits_onednn(left, right):
         out.add_(_onednn(left, right).contiguous())  # a transposing copy beats a transposed add
     elif out.dtype == left.dtype:

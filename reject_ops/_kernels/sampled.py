@@ -3,6 +3,8 @@
 Reduce keeps the logits that it picks, so expand needs no product to make them again.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from .._core import sampling
 from .._core.dtypes import compute_dtype, no_autocast
 from .._core.layer import Layer, PerTensor
 from .._core.sampling import CERTAIN, Chances, Picks, Sampling
-from .._core.table import EXTRA, Columns
+from .._core.table import EXTRA, Columns, derivative_table
 from . import cpu_only, sparse
 from .chunks import Chunk, Sweep, expand_in_place, has_cpu_kernels
 from .linear import new_table
@@ -18,15 +20,21 @@ from .linear import new_table
 _SLOTS_AT_ONCE = 1 << 17  # on the CPU, where the temporaries then stay in cache
 
 
+class Sampled(NamedTuple):
+    table: Tensor  # as `linear.reduce` gives it
+    softmax: Tensor  # see `sampling.softmax_of`
+    picks: Picks  # with their stored logits
+
+
 def new_picks(layer: Layer, rows: int, columns: Columns, samples: int) -> Picks:
     return Picks.empty(layer.hidden, rows, layer.weight.shape[0], columns.tail, samples)
 
 
-def _sample(sweep: Sweep, chunk: Chunk, table: Tensor, rule: Sampling) -> Picks:
+def _sample(sweep: Sweep, chunk: Chunk, softmax: Tensor, rule: Sampling) -> Picks:
     layer, columns, target = sweep.layer, sweep.columns, chunk.target
     classes = len(layer.weight) - columns.tail
     sample = cpu_only.sample if has_cpu_kernels(layer.hidden) else sampling.sample
-    chances = Chances.of(table, target, classes, columns, rule.samples)
+    chances = Chances.of(softmax, classes, columns, rule.samples)
     picks = new_picks(layer, chunk.size, columns, rule.samples)
     position = rule.draws[chunk.rows] % CERTAIN
     for tile in sweep.tiles:
@@ -48,9 +56,9 @@ def reduce(
     scratch_bytes: int,
     rule: Sampling,
     watch: Columns | None,
-) -> tuple[Tensor, Picks]:
-    """As `linear.reduce`, and the picks with their stored logits."""
-    table = new_table(layer, columns.fields)
+) -> Sampled:
+    table, softmax = new_table(layer, columns.fields), new_table(layer, 2)
+    classes = len(layer.weight) - columns.tail
     picks = new_picks(layer, len(layer.hidden), columns, rule.samples)
     # The picks come out of the scratch, for as long as that leaves chunks of a useful size.
     room = max(scratch_bytes - picks.columns.nbytes - picks.values.nbytes, scratch_bytes // 2)
@@ -59,9 +67,10 @@ def reduce(
         for chunk in sweep:
             part = sweep.reduce(chunk)
             table[:, chunk.rows] = part[: len(table)]
-            found = _sample(sweep, chunk, part, rule)
+            softmax[:, chunk.rows] = own = sampling.softmax_of(part, chunk.target, classes, columns)
+            found = _sample(sweep, chunk, own, rule)
             picks.columns[chunk.rows], picks.values[chunk.rows] = found.columns, found.values
-    return torch.cat([table, sweep.watched]), picks
+    return Sampled(torch.cat([table, sweep.watched]), softmax, picks)
 
 
 def _estimates(picks: Picks, columns: Columns, chances: Chances, derivatives: Tensor) -> Picks:
@@ -84,15 +93,16 @@ def expand(
     target: Tensor | None,
     columns: Columns,
     samples: int,
-    table: Tensor,
+    softmax: Tensor,
     picks: Picks,
-    derivatives: Tensor,
+    upstream: Tensor,
     wanted: PerTensor[bool],
 ) -> PerTensor[Tensor | None]:
-    """Unbiased estimates of the layer's gradients, from what `reduce` gave."""
+    """Unbiased estimates of the layer's gradients, from `upstream`, that of the table."""
     hidden, weight, _ = layer
     width, classes = len(weight), len(weight) - columns.tail
-    chances = Chances.of(table, target, classes, columns, samples)
+    chances = Chances.of(softmax, classes, columns, samples)
+    derivatives = derivative_table(upstream, softmax)
     if target is not None:
         derivatives = torch.where(target == columns.ignore_index, 0, derivatives)
     constant = None  # that every class of a row gets: a term of rank one, which is kept exact

@@ -1,4 +1,4 @@
-"""What the operators on a linear layer share: its schema, its checks and its optional gradients."""
+"""What the operators on a linear layer share: its schema, checks, cost and optional gradients."""
 
 from collections.abc import Sequence
 
@@ -32,6 +32,10 @@ def checked_target(
     if watch is not None:
         _check(layer, watch)
     return packing.checked("target", target, layer.hidden, (len(layer.hidden),), dtype=torch.int64)
+
+
+def product_flops(hidden: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
+    return 2 * hidden[0] * weight[0] * weight[1]
 
 
 def wanted_by(ctx: Context) -> PerTensor[bool]:

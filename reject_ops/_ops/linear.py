@@ -22,6 +22,7 @@ from .layer_operands import (
     checked_target,
     fake_gradients,
     from_results,
+    product_flops,
     wanted_by,
 )
 from .operators import REVISION
@@ -38,12 +39,12 @@ def _reference_table(
 
 
 def reference_gradients(
-    ctx: Context, layer: Layer, target: Tensor | None, table: Tensor, upstream: Tensor
+    ctx: Context, layer: Layer, target: Tensor | None, shift: Tensor, upstream: Tensor
 ) -> tuple[Tensor | None, ...]:
     """The exact backward of a table, in a form that can be differentiated or batched."""
 
     def definition(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-        return _reference_table(Layer(x, w, b), target, ctx.columns, table[SHIFT].detach())
+        return _reference_table(Layer(x, w, b), target, ctx.columns, shift.detach())
 
     return autograd.reference_gradients(definition, layer, ctx.needs_input_grad, upstream)
 
@@ -145,9 +146,7 @@ def _expand(
     return as_results(hidden, gradients)
 
 
-@register_flop_formula(torch.ops.reject_ops.linear_reduce)
-def product_flops(hidden: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
-    return 2 * hidden[0] * weight[0] * weight[1]
+register_flop_formula(torch.ops.reject_ops.linear_reduce)(product_flops)
 
 
 @register_flop_formula([torch.ops.reject_ops.linear_loss, torch.ops.reject_ops.linear_expand])
@@ -204,7 +203,7 @@ class _Statistics(torch.autograd.Function):
         layer = Layer(hidden, weight, bias)
         upstream = upstream[: ctx.columns.fields]
         if autograd.needs_reference(upstream):
-            return reference_gradients(ctx, layer, target, table, upstream)
+            return reference_gradients(ctx, layer, target, table[SHIFT], upstream)
         gradients = _gradients(ctx, layer, target, derivative_table(upstream, table))
         return *gradients, None, None, None, None
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from .._core.layer import Layer, PerTensor
 from .._core.sampling import Picks, Sampling
-from .._core.table import Columns, derivative_table
+from .._core.table import SHIFT, Columns
 from .._kernels import sampled as kernels
 from .._kernels.linear import new_table
 from . import autograd, linear, operators, packing
@@ -22,6 +22,7 @@ from .layer_operands import (
     checked_target,
     fake_gradients,
     from_results,
+    product_flops,
     wanted_by,
 )
 from .operators import REVISION
@@ -52,11 +53,14 @@ def _fake_reduce(
     own, watch = split_watch(COLUMNS, packed)
     layer, columns = Layer(hidden, weight, bias), unpack_columns(*own)
     picks = kernels.new_picks(layer, hidden.shape[0], columns, samples)
-    return new_table(layer, columns.fields + fields_of(watch)), picks.columns, picks.values
+    table = new_table(layer, columns.fields + fields_of(watch))
+    return table, new_table(layer, 2), picks.columns, picks.values
 
 
 @operators.kernel(
-    "sampled_reduce", f"({_SAMPLED}) -> (Tensor table, Tensor picked, Tensor logits)", _fake_reduce
+    "sampled_reduce",
+    f"({_SAMPLED}) -> (Tensor table, Tensor softmax, Tensor picked, Tensor logits)",
+    _fake_reduce,
 )
 def _reduce(
     hidden: Tensor,
@@ -74,14 +78,14 @@ def _reduce(
     _check(layer, columns, samples)
     draws = packing.checked("draws", draws, hidden, (len(hidden),), dtype=torch.int64)
     rule = Sampling(samples, draws)
-    table, picks = kernels.reduce(layer, target, columns, scratch_bytes, rule, watch)
-    return table, picks.columns, picks.values
+    table, softmax, picks = kernels.reduce(layer, target, columns, scratch_bytes, rule, watch)
+    return table, softmax, picks.columns, picks.values
 
 
 @operators.kernel(
     "sampled_expand",
     "(Tensor hidden, Tensor linear_weight, Tensor? bias, bool[3] wanted, Tensor picked, "
-    "Tensor logits, Tensor? target, SymInt samples, Tensor table, Tensor derivatives, "
+    "Tensor logits, Tensor? target, SymInt samples, Tensor softmax, Tensor upstream, "
     f"{COLUMNS}) -> (Tensor, Tensor, Tensor)",
     lambda hidden, weight, bias, wanted, *_: fake_gradients(
         Layer(hidden, weight, bias), wanted, hidden.dtype
@@ -96,8 +100,8 @@ def _expand(
     logits: Tensor,
     target: Tensor | None,
     samples: int,
-    table: Tensor,
-    derivatives: Tensor,
+    softmax: Tensor,
+    upstream: Tensor,
     *packed: Argument,
 ) -> tuple[Tensor, ...]:
     layer, columns, rows = Layer(hidden, weight, bias), unpack_columns(*packed), len(hidden)
@@ -109,15 +113,15 @@ def _expand(
         packing.checked("logits", logits, hidden, slots, dtype=hidden.dtype),
         columns.tail,
     )
-    table = packing.checked("table", table, hidden, (columns.fields, rows))
-    derivatives = packing.checked("derivatives", derivatives, hidden, table.shape)
+    softmax = packing.checked("softmax", softmax, hidden, (2, rows))
+    upstream = packing.checked("upstream", upstream, hidden, (columns.fields, rows))
     gradients = kernels.expand(
-        layer, target, columns, samples, table, picks, derivatives, PerTensor(*wanted)
+        layer, target, columns, samples, softmax, picks, upstream, PerTensor(*wanted)
     )
     return as_results(hidden, gradients)
 
 
-register_flop_formula(torch.ops.reject_ops.sampled_reduce)(linear.product_flops)
+register_flop_formula(torch.ops.reject_ops.sampled_reduce)(product_flops)
 
 
 @register_flop_formula(torch.ops.reject_ops.sampled_expand)
@@ -149,23 +153,23 @@ class _Statistics(torch.autograd.Function):
         watch: Columns | None,
     ) -> Tensor:
         packed = (*pack_columns(columns), *pack_watch(watch))
-        table, picked, logits = _reduce(
+        table, softmax, picked, logits = _reduce(
             hidden, weight, bias, scratch_bytes, target, rule.samples, rule.draws, *packed
         )
         ctx.columns, ctx.samples = columns, rule.samples
-        ctx.save_for_backward(hidden, weight, bias, target, table, picked, logits)
+        # Not the table: Inductor's backward may write over the fields of it that Φ has saved.
+        ctx.save_for_backward(hidden, weight, bias, target, softmax, picked, logits)
         return table
 
     @staticmethod
     def backward(ctx: Context, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, target, table, picked, logits = ctx.saved_tensors
+        hidden, weight, bias, target, softmax, picked, logits = ctx.saved_tensors
         layer, wanted = Layer(hidden, weight, bias), list(wanted_by(ctx))
-        table, upstream = table[: ctx.columns.fields], upstream[: ctx.columns.fields]
+        upstream, packed = upstream[: ctx.columns.fields], pack_columns(ctx.columns)
         if autograd.needs_reference(upstream):
-            return linear.reference_gradients(ctx, layer, target, table, upstream)
-        derivatives, packed = derivative_table(upstream, table), pack_columns(ctx.columns)
+            return linear.reference_gradients(ctx, layer, target, softmax[SHIFT], upstream)
         found = _expand(
-            *layer, wanted, picked, logits, target, ctx.samples, table, derivatives, *packed
+            *layer, wanted, picked, logits, target, ctx.samples, softmax, upstream, *packed
         )
         return *from_results(found, wanted), None, None, None, None, None
 

@@ -104,10 +104,66 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
   return false;
 }
 
+// A sampled step's kernels, on whole numbers that every type holds exactly.
+template <class Stored>
+bool check_sampled(Dtype dtype) {
+  using C = Compute<Stored>;
+  constexpr int64_t kRows = 7, kFeatures = 11, kWidth = 301, kDrawn = kWidth / 4 + 1;
+  constexpr int64_t kSlots = kDrawn + 1;
+  std::mt19937 random(0);
+  std::vector<C> states(kRows * kFeatures), d_hidden(states.size());
+  std::vector<Stored> hidden(states.size()), weight(kWidth * kFeatures), d_weight(weight.size());
+  for (size_t i = 0; i < states.size(); ++i) hidden[i] = Stored(float(states[i] = random() % 3));
+  for (Stored& x : weight) x = Stored(float(random() % 3));
+  auto matrix = [&](void* data, int64_t rows, int64_t columns) {
+    return cpu::Matrix{data, dtype, rows, columns, columns};
+  };
+  const cpu::Matrix classes = matrix(weight.data(), kWidth, kFeatures);
+  const cpu::Backend backend({1, 0});
+  std::vector<Stored> u(kRows * kWidth), picked(kRows * kSlots);
+  backend.multiply(matrix(states.data(), kRows, kFeatures), classes, nullptr,
+                   matrix(u.data(), kRows, kWidth));
+
+  // At a rate of 0, every class has the fewest ticks: here a chance of a quarter.
+  std::vector<C> shift(kRows, 44), rate(kRows, 0), ones(picked.size(), 1);
+  std::vector<int64_t> position(kRows);
+  for (int64_t i = 0; i < kRows; ++i) position[i] = i % 4 * cpu::kCertain / 4;
+  std::vector<int32_t> columns(picked.size(), kWidth);
+  const PerRow one{nullptr, 0, 1};
+  const Layout layout{1, {kRows}, {kWidth}, 1};
+  backend.sample(
+      {u.data(), dtype, layout, kRows * kWidth, kRows, kWidth, 0, one, 0, Moment::kNone, one},
+      {nullptr, -1, 0}, {shift.data(), rate.data(), cpu::kCertain / 4, position.data()},
+      {columns.data(), picked.data(), kRows, kSlots, kDrawn}, 0);
+  const cpu::Picks picks{columns.data(), ones.data(), kRows, kSlots, kDrawn};
+  backend.gather(picks, classes, matrix(d_hidden.data(), kRows, kFeatures));
+  backend.scatter(picks, matrix(hidden.data(), kRows, kFeatures), nullptr, 0,
+                  matrix(d_weight.data(), kWidth, kFeatures));
+
+  bool right = true;
+  std::vector<double> want(weight.size());
+  for (int64_t i = 0; i < kRows; ++i) {
+    for (int64_t k = 3 - i % 4, slot = i * kSlots; k < kWidth; k += 4, ++slot) {
+      double logit = 0;
+      for (int64_t d = 0; d < kFeatures; ++d) {
+        const double entry = double(weight[k * kFeatures + d]), state = states[i * kFeatures + d];
+        logit += entry * state, want[k * kFeatures + d] += state;
+        d_hidden[i * kFeatures + d] -= entry;
+      }
+      right &= columns[slot] == k && double(picked[slot]) == logit;
+    }
+  }
+  for (C left : d_hidden) right &= left == 0;
+  for (size_t i = 0; i < want.size(); ++i) right &= double(d_weight[i]) == want[i];
+  if (!right) std::printf("wrong: dtype %d, sampled\n", int(dtype));
+  return right;
+}
+
 }  // namespace
 
 int main() {
-  bool right = true;
+  bool right = check_sampled<float>(Dtype::kFloat32) && check_sampled<double>(Dtype::kFloat64) &&
+               check_sampled<Brain>(Dtype::kBFloat16) && check_sampled<__fp16>(Dtype::kFloat16);
   for (Phi phi : {Phi::kCrossEntropy, Phi::kGeneralized, Phi::kSquared, Phi::kLeastSquares}) {
     for (int64_t width : {2, 11, 50, 1001, 33001}) {
       for (bool transposed : {false, true}) {
