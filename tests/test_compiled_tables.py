@@ -1,0 +1,27 @@
+"""Where Φ runs on the table, Inductor's backward leaves intact what expand reads."""
+
+import torch
+from oracle import assert_near
+
+from reject_ops import FromLogProb, linear_reject_loss, reject_loss, row_statistics
+
+PHI = FromLogProb(torch.neg)
+
+
+def losses(x, w, y, cost):
+    u = x @ w.t()
+    return (
+        linear_reject_loss(x, w, y, 0.2, phi=PHI)
+        + reject_loss(u, y, 0.2, phi=PHI)
+        + reject_loss(u * 2, y, cost)
+        - row_statistics(u * 3, y).log_probs().mean()
+    )
+
+
+def test_the_compiled_gradient_is_the_eager_one(device):
+    x, w = (torch.randn(rows, 7, device=device, requires_grad=True) for rows in (9, 201))
+    y, cost = torch.randint(200, (9,), device=device), torch.rand(9, device=device).requires_grad_()
+    y[0] = -100
+    values = (f(x, w, y, cost) for f in (torch.compile(losses, fullgraph=True), losses))
+    for pair in zip(*(torch.autograd.grad(value, (x, w, cost)) for value in values), strict=True):
+        assert_near(*pair)
