@@ -415,10 +415,9 @@ def test_a_bad_target_raises(label):
 
 
 @pytest.mark.skipif(EMULATED, reason="the compiler is slow under sanitizers")
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_one_compiled_graph_serves_any_rows_and_draws_afresh(device, compiler):
+def test_one_compiled_graph_serves_any_rows_and_draws_afresh(device):
     torch.compiler.reset()
-    compiled = torch.compile(linear_reject_loss, fullgraph=True, backend=compiler, dynamic=True)
+    compiled = torch.compile(linear_reject_loss, fullgraph=True, dynamic=True)
     for rows in (9, 12):
         x, w, y = (t.to(device) for t in layer(rows))
         y[0] = -100

@@ -20,6 +20,7 @@ MOMENTS = (
 # Two reads of each row: its best class, then "runners_up" with that class as the label. LABEL holds
 # the best logit, and the first field of the tail its class.
 SUMMARY = "summary"
+DECIDING = ("argmax", "argmax_alone", SUMMARY)  # which have no derivative
 
 SHIFT, EXP_SUM, EXTRA, LABEL, TAIL = range(5)
 MOST_INDEXED = 1 << 24  # classes whose index a float32 table holds exactly

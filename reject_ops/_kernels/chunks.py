@@ -14,7 +14,7 @@ from .._core import reference
 from .._core.dtypes import compute_dtype
 from .._core.layer import Layer, PerTensor
 from .._core.rows import none_ignored
-from .._core.table import MOST_INDEXED, TAIL, Columns, merge
+from .._core.table import DECIDING, MOST_INDEXED, TAIL, Columns, merge
 from . import cpu_only, native
 from .loading import obstacle_for
 from .outputs import LogitGradients, on_huge_pages
@@ -95,13 +95,13 @@ class Sweep:
         *,
         keep: bool,
         watch: Columns | None = None,
-        expands: bool = True,
     ) -> None:
         self.layer, self.target, self.columns, self.keep = layer, target, columns, keep
         hidden = layer.hidden
         width, features = layer.weight.shape
         self.tiling = tiling = tiling_for(hidden)
-        self.streams = not expands and streams_weight(layer)
+        # Only to decide: a backward pass must make the very logits that its forward did.
+        self.streams = columns.moment in DECIDING and streams_weight(layer)
         # A few rows fit in cache whole, and each further tile would cost them a round of calls.
         size = tiling.classes
         if self.streams:

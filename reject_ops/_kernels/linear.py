@@ -43,7 +43,7 @@ def reduce(
     """The table of statistics, with the watch's under it."""
     table = new_table(layer, columns.fields)
     with no_autocast(layer.hidden):
-        sweep = Sweep(layer, target, columns, scratch_bytes, keep=False, watch=watch, expands=False)
+        sweep = Sweep(layer, target, columns, scratch_bytes, keep=False, watch=watch)
         for chunk in sweep:
             table[:, chunk.rows] = sweep.reduce(chunk)[: columns.fields]
     return torch.cat([table, sweep.watched]) if watch else table

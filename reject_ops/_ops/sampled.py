@@ -157,7 +157,6 @@ class _Statistics(torch.autograd.Function):
             hidden, weight, bias, scratch_bytes, target, rule.samples, rule.draws, *packed
         )
         ctx.columns, ctx.samples = columns, rule.samples
-        # Not the table: Inductor's backward may write over the fields of it that Φ has saved.
         ctx.save_for_backward(hidden, weight, bias, target, softmax, picked, logits)
         return table
 
