@@ -89,19 +89,21 @@ def peers(x: Tensor) -> dict[str, Callable[..., Tensor]]:
     return found
 
 
-def slow_medians(steps: Mapping[str, Step], rounds: int, device: str) -> dict[str, float]:
-    """Milliseconds, for steps too slow to repeat within their turn. The first round warms up."""
-    if device == "cuda":
-        return medians(steps, seconds=1.0, rounds=rounds, device=device)
+def slow_medians(steps: Mapping[str, Step], args: argparse.Namespace) -> dict[str, float]:
+    """Milliseconds, as `medians` gives them but from fewer runs. The first round warms up."""
+    if args.device == "cuda":
+        return medians(steps, seconds=1.0, rounds=args.rounds, device=args.device)
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _, (name, step) in itertools.product(range(rounds + 1), steps.items()):
-        start = time.perf_counter()
-        step()
+    for _, (name, step) in itertools.product(range(args.rounds + 1), steps.items()):
+        for _ in range(args.repeats):
+            start = time.perf_counter()
+            step()
         times[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(found[1:]) for name, found in times.items()}
 
 
-def measure(shape: str, dtype: str, device: str, rounds: int) -> dict[str, Any]:
+def measure(shape: str, dtype: str, args: argparse.Namespace) -> dict[str, Any]:
+    device = args.device
     rows, features, classes = map(int, shape.split("x"))
     like: Any = {"device": device, "dtype": getattr(torch, dtype)}
     x = torch.randn(rows, features, **like).requires_grad_()
@@ -120,7 +122,7 @@ def measure(shape: str, dtype: str, device: str, rounds: int) -> dict[str, Any]:
     }
     steps = {name: training_step(call, x, w, class_rows) for name, call in calls.items()}
     products = bare_products(x, class_rows)
-    ms = slow_medians(steps | products, rounds, device)
+    ms = slow_medians(steps | products, args)
     bare = min(ms[name] for name in products)
     gradients = (x.nbytes + w.nbytes) / MIB
     return {
@@ -134,18 +136,29 @@ def measure(shape: str, dtype: str, device: str, rounds: int) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="cpu", choices=list(SHAPES))
-    parser.add_argument("--shapes", nargs="+", metavar="NxDxK")
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--repeats",
+        type=int,
+        default=2,
+        help="of a step in its turn; the last is timed. With 1 it meets another step's allocator",
+    )
     parser.add_argument("--save", type=Path)
+    return parser
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--shapes", nargs="+", metavar="NxDxK")
     args = parser.parse_args()
     torch.manual_seed(0)
     report = Report(args.save, args.device)
     for case in itertools.product(args.shapes or SHAPES[args.device], args.dtypes):
-        report.add(**measure(*case, args.device, args.rounds))
+        report.add(**measure(*case, args))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 A case is `distilgpt2`, its own layer and hidden states on the text of --text; `flat:NxDxK`, a new
 layer; or `peaked:NxDxK`, a random one whose rows keep about as many classes as distilgpt2's do.
+`--rounds 0` measures memory alone.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from harness import Report, Step, peak_mib, training_step
-from linear import MOST_PEER_LOGITS, bare_products, peers, slow_medians
+from linear import MOST_PEER_LOGITS, bare_products, new_parser, peers, slow_medians
 from torch import Tensor
 
 from reject_ops import linear_reject_loss
@@ -77,7 +78,7 @@ def measure(case: str, dtype: str, args: argparse.Namespace) -> dict[str, Any]:
             if name != "eager" and (x.is_cuda or len(x) * len(w) <= MOST_PEER_LOGITS)
         }
         products = bare_products(x, w[:-1], backward=False)
-        ms = slow_medians(ours | others | products, args.rounds, args.device)
+        ms = slow_medians(ours | others | products, args)
         peer, product = (
             min((ms[name] for name in names), default=0) for names in (others, products)
         )
@@ -89,14 +90,10 @@ def measure(case: str, dtype: str, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser = new_parser(__doc__)
     parser.add_argument("--cases", nargs="+", default=CASES)
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
     parser.add_argument("--samples", type=int, default=1024)
-    parser.add_argument("--rounds", type=int, default=3, help="0 measures memory alone")
     parser.add_argument("--text", type=Path, help="a folder of .txt files")
-    parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     if "distilgpt2" in args.cases and not args.text:
         parser.error("the distilgpt2 case needs --text")

@@ -195,7 +195,7 @@ def test_the_kernel_picks_as_the_pytorch_form_does(backend):
     chances = Chances.of(softmax, width, columns, samples)
     found, cut = [], pick(1, width // 2)
     for sample in (cpu_only.sample, sampling.sample):
-        picks, position = Picks.empty(u, 12, width, 0, samples), draws.clone()
+        picks, position = Picks.unwritten(u, 12, width, 0, samples).emptied(width), draws.clone()
         for start, tile in ((0, u[:, :cut]), (cut, u[:, cut:])):
             sample(
                 tile,

@@ -43,9 +43,12 @@ class Picks(NamedTuple):
         return drawn + 1 + tail
 
     @staticmethod
-    def empty(like: Tensor, rows: int, width: int, tail: int, samples: int) -> "Picks":
+    def unwritten(like: Tensor, rows: int, width: int, tail: int, samples: int) -> "Picks":
         shape = (rows, Picks.slots(width, tail, samples))
-        return Picks(like.new_full(shape, width, dtype=torch.int32), like.new_zeros(shape), tail)
+        return Picks(like.new_empty(shape, dtype=torch.int32), like.new_empty(shape), tail)
+
+    def emptied(self, width: int) -> "Picks":
+        return Picks(self.columns.fill_(width), self.values.zero_(), self.tail)
 
     @property
     def drawn(self) -> int:

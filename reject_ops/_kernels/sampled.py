@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from .._core import sampling
-from .._core.dtypes import compute_dtype, no_autocast
+from .._core.dtypes import no_autocast
 from .._core.layer import Layer, PerTensor
 from .._core.sampling import CERTAIN, Chances, Picks, Sampling
 from .._core.table import EXTRA, Columns, derivative_table
 from . import cpu_only, sparse
 from .chunks import Chunk, Sweep, expand_in_place, has_cpu_kernels
 from .linear import new_table
+from .outputs import on_huge_pages
 
 _SLOTS_AT_ONCE = 1 << 17  # on the CPU, where the temporaries then stay in cache
 
@@ -26,16 +27,19 @@ class Sampled(NamedTuple):
     picks: Picks  # with their stored logits
 
 
-def new_picks(layer: Layer, rows: int, columns: Columns, samples: int) -> Picks:
-    return Picks.empty(layer.hidden, rows, layer.weight.shape[0], columns.tail, samples)
+def _new_picks(layer: Layer, rows: int, columns: Columns, samples: int) -> Picks:
+    picks = Picks.unwritten(layer.hidden, rows, len(layer.weight), columns.tail, samples)
+    on_huge_pages(picks.columns)
+    on_huge_pages(picks.values)
+    return picks.emptied(len(layer.weight))
 
 
-def _sample(sweep: Sweep, chunk: Chunk, softmax: Tensor, rule: Sampling) -> Picks:
+def _sample(sweep: Sweep, chunk: Chunk, softmax: Tensor, rule: Sampling, picks: Picks) -> None:
+    """Fills `picks`, which has the chunk's rows."""
     layer, columns, target = sweep.layer, sweep.columns, chunk.target
     classes = len(layer.weight) - columns.tail
     sample = cpu_only.sample if has_cpu_kernels(layer.hidden) else sampling.sample
     chances = Chances.of(softmax, classes, columns, rule.samples)
-    picks = new_picks(layer, chunk.size, columns, rule.samples)
     position = rule.draws[chunk.rows] % CERTAIN
     for tile in sweep.tiles:
         logits, count = sweep.room(chunk, tile)[: chunk.size], classes - tile.start
@@ -46,7 +50,6 @@ def _sample(sweep: Sweep, chunk: Chunk, softmax: Tensor, rule: Sampling) -> Pick
         picks.columns[:, -1], picks.values[:, -1] = classes, logits[:, -1]
         if target is not None:
             picks.columns[:, -1].masked_fill_(target == columns.ignore_index, classes + 1)
-    return picks
 
 
 def reduce(
@@ -59,7 +62,7 @@ def reduce(
 ) -> Sampled:
     table, softmax = new_table(layer, columns.fields), new_table(layer, 2)
     classes = len(layer.weight) - columns.tail
-    picks = new_picks(layer, len(layer.hidden), columns, rule.samples)
+    picks = _new_picks(layer, len(layer.hidden), columns, rule.samples)
     # The picks come out of the scratch, for as long as that leaves chunks of a useful size.
     room = max(scratch_bytes - picks.columns.nbytes - picks.values.nbytes, scratch_bytes // 2)
     with no_autocast(layer.hidden):
@@ -68,15 +71,17 @@ def reduce(
             part = sweep.reduce(chunk)
             table[:, chunk.rows] = part[: len(table)]
             softmax[:, chunk.rows] = own = sampling.softmax_of(part, chunk.target, classes, columns)
-            found = _sample(sweep, chunk, own, rule)
-            picks.columns[chunk.rows], picks.values[chunk.rows] = found.columns, found.values
+            found = Picks(picks.columns[chunk.rows], picks.values[chunk.rows], picks.tail)
+            _sample(sweep, chunk, own, rule, found)
+            if isinstance(chunk.rows, Tensor):  # which made copies
+                picks.columns[chunk.rows], picks.values[chunk.rows] = found.columns, found.values
     return Sampled(torch.cat([table, sweep.watched]), softmax, picks)
 
 
 def _estimates(picks: Picks, columns: Columns, chances: Chances, derivatives: Tensor) -> Picks:
     """The picks with their gradients, each over its chance, in place of their logits."""
     logits, drawn = picks.values, picks.drawn
-    estimates = logits.to(compute_dtype(logits.dtype), copy=True)
+    estimates = on_huge_pages(derivatives.new_empty(logits.shape)).copy_(logits)
     label = torch.full_like(picks.columns[:, 0], drawn, dtype=torch.int64)
     slots = columns._replace(first_class=0, ignore_index=-1)
     expand_in_place(estimates, label, slots, derivatives, 1.0, 1.0)
@@ -117,7 +122,7 @@ def expand(
     with no_autocast(hidden):
         picks = _estimates(picks, columns, chances, derivatives)
         if wanted.hidden:
-            sums = derivatives.new_zeros(hidden.shape)
+            sums = on_huge_pages(derivatives.new_empty(hidden.shape)).zero_()
             if constant is not None:
                 all_classes = sparse.sum_of_rows(weight[:classes], constant.new_ones(classes))
                 torch.outer(constant, all_classes, out=sums)

@@ -52,7 +52,7 @@ def _fake_reduce(
 ) -> tuple[Tensor, ...]:
     own, watch = split_watch(COLUMNS, packed)
     layer, columns = Layer(hidden, weight, bias), unpack_columns(*own)
-    picks = kernels.new_picks(layer, hidden.shape[0], columns, samples)
+    picks = Picks.unwritten(hidden, hidden.shape[0], weight.shape[0], columns.tail, samples)
     table = new_table(layer, columns.fields + fields_of(watch))
     return table, new_table(layer, 2), picks.columns, picks.values
 
