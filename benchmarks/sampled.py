@@ -58,8 +58,13 @@ def errors(steps: Mapping[str, Step], x: Tensor, w: Tensor, y: Tensor) -> dict[s
     want = torch.autograd.grad(linear_reject_loss(*wide, y, 0.2), wide)
     for name, step in steps.items():
         step()
-        for part, leaf, true in zip(("hidden", "weight"), (x, w), want, strict=True):
-            found[f"{name}_{part}_error"] = float(100 * (leaf.grad - true).norm() / true.norm())
+        pairs = {
+            "hidden": (x.grad, want[0]),
+            "weight": (w.grad, want[1]),
+            "classes": (w.grad[:-1], want[1][:-1]),  # the reject row's norm would hide their error
+        }
+        for part, (got, true) in pairs.items():
+            found[f"{name}_{part}_error"] = float(100 * (got - true).norm() / true.norm())
     return found
 
 
