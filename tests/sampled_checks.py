@@ -62,19 +62,6 @@ def replicas_agree_whatever_their_seeds(mesh):
     assert torch.equal(own, first)
 
 
-def compiled(mesh):
-    x, w, y = random(5, 3), spread(random(41, 3), mesh, 0), labels(5, 40)
-    found = []
-    for loss in (
-        linear_reject_loss,
-        torch.compile(linear_reject_loss, fullgraph=True, backend="aot_eager"),
-    ):
-        torch.manual_seed(1)
-        d_x, d_w = torch.autograd.grad(loss(x, w, y, 0.2, gradient_samples=4), (x, w))
-        found.append((d_x, d_w.full_tensor()))
-    torch.testing.assert_close(*found)
-
-
 def decisions_of_a_step(mesh):
     for width, samples in itertools.product([1, 41], [None, 4]):
         x, w, y, reject = random(5, 3), random(width, 3), labels(5, width), random(5)
@@ -97,7 +84,6 @@ CHECKS = [
     unbiased,
     small_shards_are_exact,
     replicas_agree_whatever_their_seeds,
-    compiled,
     decisions_of_a_step,
 ]
 

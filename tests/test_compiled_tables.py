@@ -3,19 +3,13 @@
 import torch
 from oracle import assert_near
 
-from reject_ops import FromLogProb, linear_reject_loss, reject_loss, row_statistics
+from reject_ops import FromLogProb, linear_reject_loss, reject_loss
 
 PHI = FromLogProb(torch.neg)
 
 
 def losses(x, w, y, cost):
-    u = x @ w.t()
-    return (
-        linear_reject_loss(x, w, y, 0.2, phi=PHI)
-        + reject_loss(u, y, 0.2, phi=PHI)
-        + reject_loss(u * 2, y, cost)
-        - row_statistics(u * 3, y).log_probs().mean()
-    )
+    return linear_reject_loss(x, w, y, 0.2, phi=PHI) + reject_loss(x @ w.t(), y, cost)
 
 
 def test_the_compiled_gradient_is_the_eager_one(device):

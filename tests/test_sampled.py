@@ -14,10 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import FromLogProb, RejectHead, linear_reject_loss
 from reject_ops._core import reference, sampling
+from reject_ops._core.layer import Layer, PerTensor
 from reject_ops._core.objective import CHOW
-from reject_ops._core.sampling import CERTAIN, Chances, Picks
+from reject_ops._core.sampling import CERTAIN, Chances, Picks, Sampling
 from reject_ops._core.table import Columns
-from reject_ops._kernels import chunks, cpu_only
+from reject_ops._kernels import chunks, cpu_only, sampled
 from reject_ops._ops import losses, sources
 from reject_ops._ops.packing import pack_columns
 
@@ -433,6 +434,18 @@ def test_one_compiled_graph_serves_any_rows_and_draws_afresh(device):
         same_bits(draws[0], draws[32])
         errors = draws[:32] - torch.cat(gradients(x, w, y, None))
         assert 0 < errors.mean(0).square().sum() < 2 * errors.square().sum() / 32**2
+
+
+@pytest.mark.parametrize("softcap", [0.0, 3.0])
+def test_the_pytorch_form_reads_no_value(softcap):
+    """Meta tensors have none, so a GPU need not be waited for."""
+    x, w, y = (t.to("meta") for t in layer())
+    tensors, columns = Layer(x, w, w[:, 0]), Columns(1, 1, "sum", -100, softcap=softcap)
+    rule = Sampling(16, sampling.draw(x))
+    table, softmax, picks = sampled.reduce(tensors, y, columns, 1 << 16, rule, watch=None)
+    wanted = PerTensor(True, True, True)
+    found = sampled.expand(tensors, y, columns, 16, softmax, picks, table, wanted)
+    assert [g.shape for g in found] == [t.shape for t in tensors]
 
 
 def operator_calls():

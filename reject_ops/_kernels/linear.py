@@ -99,7 +99,11 @@ def _apply_phi_by_autograd(table: Tensor, task: Task, classes: int) -> Tensor:
 
 
 def forward(
-    layer: Layer, task: Task, scratch_bytes: int, early: PerTensor[bool], watch: Columns | None
+    layer: Layer,
+    task: Task,
+    scratch_bytes: int,
+    early: PerTensor[bool],
+    watch: Columns | None = None,
 ) -> LayerForward:
     """The loss. Making the `early` gradients while the logits are at hand saves a product."""
     objective, classes = task.objective, len(layer.weight) - task.columns.tail
