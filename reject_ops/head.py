@@ -1,5 +1,6 @@
 """An output layer that can reject."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from ._fitting.stored import HoldsFit, Layout
 from ._kernels.products import on_usual_rows
 from ._ops import deciding, losses
 from ._ops.class_layer import ClassLayer, like_layer
+from ._ops.deciding import DecisionCall, SummaryCall
+from ._ops.sources import Source, check_samples
 from .modules import LossSettings
 
 _COST_IS_LEARNT = (
@@ -38,7 +41,7 @@ class RejectHead(LossSettings, HoldsFit):
             that starts at 0, so that the head starts as Chow's rule. Otherwise it is linear, as in
             Cao et al. The default is anchored, except for `phi="least_squares"`.
         linear: An existing class layer; see `from_linear`.
-        logit_scale, softcap, scratch_bytes, options: As in `linear_reject_loss`.
+        logit_scale, softcap, scratch_bytes, gradient_samples, options: As in `linear_reject_loss`.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class RejectHead(LossSettings, HoldsFit):
         logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         scratch_bytes: int | None = None,
+        gradient_samples: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
         linear: nn.Module | None = None,
@@ -64,6 +68,7 @@ class RejectHead(LossSettings, HoldsFit):
         self.anchored = not raw_scores if anchored is None else anchored
         self.in_features, self.num_classes = in_features, num_classes
         self.logit_scale, self.softcap, self.scratch_bytes = logit_scale, softcap, scratch_bytes
+        self.gradient_samples = check_samples(gradient_samples) or None
         self._hold(Layout(num_classes, in_features), device)
         if linear is None:
             linear = nn.Linear(in_features, num_classes, bias, device, dtype)
@@ -89,16 +94,24 @@ class RejectHead(LossSettings, HoldsFit):
         self._forget()
 
     def forward(
-        self, input: Tensor, target: Tensor | None = None, cost: float | Tensor | None = None
-    ) -> Tensor | Decision:
+        self,
+        input: Tensor,
+        target: Tensor | None = None,
+        cost: float | Tensor | None = None,
+        *,
+        return_decision: bool = False,
+    ) -> Tensor | Decision | tuple[Tensor, Decision]:
         """The loss of `input` (..., D) against `target` (...), or without one the decisions.
 
         A `cost` given here replaces the head's for this call, and any goal it was calibrated to.
+        With a target, `return_decision` gives `(loss, decision)` from one pass of the layer.
         """
         if target is not None:
-            return self._loss(whole(input), target, self.cost if cost is None else cost)
+            return self._loss(whole(input), target, cost, return_decision)
         with torch.no_grad():
-            return self._decide(whole(input), cost)
+            with self._class_layer().source(input := whole(input)) as source:
+                call, finish = self._check_decision(source, input, cost)
+            return finish(deciding.run(call))
 
     def confidence(self, input: Tensor) -> tuple[Tensor, Tensor]:
         """The best class's probability at the fitted temperature, and that class."""
@@ -171,7 +184,7 @@ class RejectHead(LossSettings, HoldsFit):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A head that was pickled whole in format 1 has its fit in two attributes."""
         old = {name: state.pop(name) for name in ("temperature", "offset") if name in state}
-        super().__setstate__(state)
+        super().__setstate__({"gradient_samples": None, **state})
         if old:
             self._hold(Layout(self.num_classes, self.in_features), self.reject.weight.device)
             self.temperature, self.offset = old["temperature"], old["offset"]
@@ -192,6 +205,7 @@ class RejectHead(LossSettings, HoldsFit):
             self.logit_scale,
             self.softcap,
             self.scratch_bytes,
+            self.gradient_samples,
         )
 
     def _reject_logit(self, input: Tensor, cost: float | Tensor, weight: float = 1) -> Tensor:
@@ -203,8 +217,10 @@ class RejectHead(LossSettings, HoldsFit):
         anchor = arguments.log_mass(cost, tuple(term.shape), term)
         return term.to(anchor.dtype) * (weight * self.in_features**-0.5) + anchor
 
-    def _loss(self, input: Tensor, target: Tensor, cost: float | Tensor) -> Tensor:
-        layer = self._class_layer()
+    def _loss(
+        self, input: Tensor, target: Tensor, given: float | Tensor | None, decides: bool
+    ) -> Tensor | tuple[Tensor, Decision]:
+        layer, cost = self._class_layer(), self.cost if given is None else given
         with layer.checks(input):
             arguments.check_tensor("target", target)
             if not target.is_floating_point():
@@ -217,8 +233,17 @@ class RejectHead(LossSettings, HoldsFit):
             # GCE and MAE would trade the term against overconfidence, so they leave it at 0.
             reject = self._reject_logit(input, cost, weight=self.phi not in ("gce", "mae"))
             anchor = CHOW if self.anchored else UNANCHORED
-            call = losses.check_loss(source, target, cost, reject, anchor, self.options())
-        return losses.loss(call)
+            step = losses.check_loss(source, target, cost, reject, anchor, self.options())
+            if decides:
+                with torch.no_grad():
+                    call, finish = self._check_decision(
+                        source, input, None if given is None else cost
+                    )
+        if not decides:
+            return losses.loss(step)
+        loss, found = deciding.run_with_loss(step, call)
+        with torch.no_grad():
+            return loss, finish(found)
 
     def _summary(self, input: Tensor, temperature: float | Tensor) -> Summary:
         with self._class_layer().source(input) as source:
@@ -231,36 +256,36 @@ class RejectHead(LossSettings, HoldsFit):
             summary, reject if self.anchored else reject / temperature - summary.best
         )
 
-    def _decide(self, input: Tensor, given: float | Tensor | None) -> Decision:
+    def _check_decision(
+        self, source: Source, input: Tensor, given: float | Tensor | None
+    ) -> tuple[DecisionCall | SummaryCall, Callable[[Any], Decision]]:
+        """What to read from the logits, and what turns that into the head's decision."""
         fit, cost = self._fit(), self.cost if given is None else given
         header, needs_fit = fit.header, given is not None and not self.anchored
         temperature, is_fitted = header.score_temperature, header.is_fitted > 0
-        with self._class_layer().source(input) as source:
-            if self.anchored:  # one class alone would always be certain
-                inputs.check_two_classes(self.num_classes)
-            source = source.heated(temperature)
-            if is_fitted is False:  # known on the CPU alone; it spares the summary
-                if needs_fit:
-                    raise ValueError(_COST_IS_LEARNT)
-                prediction = deciding.check_prediction(
-                    source, self._reject_logit(input, cost), self.anchored, self.backend
-                )
-            else:
-                reject = self._reject_logit(input, 0.0)
-                threshold = rule.threshold_at(cost, source.rows, source.like)
-                call = deciding.check_summary(source, self.backend)
-        if is_fitted is False:
-            decision = deciding.decide(prediction)
-            return decision.shifted(header.offset) if header.offset else decision
-
-        summary = deciding.summarise(call)
-        scores = self._scores(summary, reject, temperature)
-        margin = rule.margin(fit, scores, input, threshold, follows_goal=given is None)
-        if isinstance(is_fitted, Tensor):
-            margin = torch.where(is_fitted, margin, self._trained_margin(summary, reject, cost))
+        if self.anchored:  # one class alone would always be certain
+            inputs.check_two_classes(self.num_classes)
+        source = source.heated(temperature)
+        if is_fitted is False:  # known on the CPU alone; it spares the summary
             if needs_fit:
-                margin = margin + ranges.forbid(~is_fitted, _COST_IS_LEARNT)
-        return decide(summary.label, margin + header.offset)
+                raise ValueError(_COST_IS_LEARNT)
+            reject = self._reject_logit(input, cost)
+            prediction = deciding.check_prediction(source, reject, self.anchored, self.backend)
+            return prediction, lambda made: made.shifted(header.offset) if header.offset else made
+
+        reject = self._reject_logit(input, 0.0)
+        threshold = rule.threshold_at(cost, source.rows, source.like)
+
+        def finish(summary: Summary) -> Decision:
+            scores = self._scores(summary, reject, temperature)
+            margin = rule.margin(fit, scores, input, threshold, follows_goal=given is None)
+            if isinstance(is_fitted, Tensor):
+                margin = torch.where(is_fitted, margin, self._trained_margin(summary, reject, cost))
+                if needs_fit:
+                    margin = margin + ranges.forbid(~is_fitted, _COST_IS_LEARNT)
+            return decide(summary.label, margin + header.offset)
+
+        return deciding.check_summary(source, self.backend), finish
 
     def _trained_margin(self, summary: Summary, reject: Tensor, cost: float | Tensor) -> Tensor:
         """The margin of an uncalibrated head, from a summary."""

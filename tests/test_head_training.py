@@ -1,5 +1,6 @@
 """What a head's loss teaches its classes, under each Φ and behind any kind of layer."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from oracle import REDUCTIONS, assert_near
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from reject_ops import FromLogProb, RejectHead, chow, ramp, zero_one_c_risk
 
@@ -119,3 +121,32 @@ def test_a_quantised_layer_is_called(quantise):
     torch.testing.assert_close(head(x), chow(layer(x).softmax(1), 0.5))
     reject_term = -torch.tensor(2 / 3).log() - 0.5 * torch.tensor(1 / 3).log()
     assert_near(head(x, y), F.cross_entropy(layer(x), y) + reject_term)
+
+
+@pytest.mark.parametrize("kind", ["new", "calibrated", "hooked", "linear", "compiled", "sampled"])
+def test_a_step_returns_the_decisions_of_its_own_pass(device, kind):
+    options = {"anchored": kind != "linear", "gradient_samples": 8 if kind == "sampled" else None}
+    head = RejectHead(8, 50, 0.7, device=device, **options)
+    x = torch.randn(4, 100, 8, device=device) * 5
+    y = head.linear(x).argmax(-1).where(x[..., 0] > -5, 0).where(x[..., 1] > -5, -100)
+    if kind in ("calibrated", "compiled"):
+        head.calibrate(x, y, coverage=0.5)
+    if kind == "hooked":
+        head.linear.register_forward_hook(lambda *_: None)
+    step = torch.compile(head, fullgraph=True, backend="aot_eager") if kind == "compiled" else head
+    with FlopCounterMode(display=False) if kind == "new" else contextlib.nullcontext() as counter:
+        loss, decision = step(x, y, return_decision=True)
+    assert kind != "new" or counter.get_total_flops() < 2.1 * 2 * 400 * 8 * 50
+    assert_near(loss, head(x, y))
+    assert loss.requires_grad and not decision.margin.requires_grad
+    assert decision.rejected[y < 0].all()
+    for got, want in zip(decision, head(x), strict=True):
+        torch.testing.assert_close(got[y >= 0], want[y >= 0])
+
+
+def test_a_head_samples_its_gradient_when_asked():
+    head, x, y = RejectHead(8, 500, 0.2, gradient_samples=4), torch.randn(3, 8), torch.arange(3)
+    head(x, y).backward()
+    assert 3 < head.linear.weight.grad.any(1).sum() <= 3 * (4 + 2)
+    with pytest.raises(ValueError, match="gradient_samples"):
+        RejectHead(8, 500, 0.2, gradient_samples=0)

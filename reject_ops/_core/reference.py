@@ -143,9 +143,7 @@ def _softmax(row: RowStatistics, anchored: bool) -> tuple[Tensor, Tensor, Tensor
     if not anchored:
         return top, gaps - log_total, log_total
     # The offset is the log odds of rejecting, and the classes share what is left.
-    odds = row.tail[0] * torch.where(
-        row.tail[0] == torch.inf, torch.nan, 1
-    )  # an overflow must show
+    odds = row.tail[0] * (1 + 0 * row.tail[0].detach().clamp(min=0))  # an overflow shows as NaN
     log_total = log_total - logsigmoid(-odds)
     return top, torch.stack([gaps[0] - log_total, logsigmoid(odds)]), log_total
 

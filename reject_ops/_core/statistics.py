@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .portable import portable, saved_as_tuple
+from .table import fields_of
 
 
 class Softmax(NamedTuple):
@@ -54,7 +55,7 @@ class RowStatistics(NamedTuple):
 
 
 def from_table(table: Tensor, labelled: bool = True) -> RowStatistics:
-    shift, exp_sum, extra, label_logit, *tail = table.unbind()
+    shift, exp_sum, extra, label_logit, *tail = fields_of(table)
     if not labelled:
         label_logit = torch.full_like(label_logit, -torch.inf)
     return portable(RowStatistics(shift.detach(), exp_sum, extra, label_logit, tuple(tail)))

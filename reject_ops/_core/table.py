@@ -48,6 +48,14 @@ def row_shape(logits: Tensor, dim: int) -> tuple[int, ...]:
     return shape[:dim] + shape[dim + 1 :]
 
 
+def fields_of(table: Tensor) -> list[Tensor]:
+    """A compiled graph saves the results of `unbind` as if each had memory of its own, and its
+    backward then writes over them while the table is still to be read. Indexing is safe."""
+    if torch.compiler.is_compiling() or type(table) is not Tensor:
+        return [table[field] for field in range(table.shape[0])]
+    return list(table.unbind())  # whose backward is faster
+
+
 def derivative_table(upstream: Tensor, table: Tensor) -> Tensor:
     """What expand reads: the gradient of a table of statistics, under its shift."""
     return torch.cat([table[SHIFT : SHIFT + 1], upstream[SHIFT + 1 :]])

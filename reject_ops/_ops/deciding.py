@@ -122,3 +122,15 @@ def loss_and_summary(step: LossCall, call: SummaryCall) -> tuple[Tensor, Summary
     """As `loss_and_decision`. An ignored row has label 0, and NaN for its odds and gaps."""
     loss, table = losses.watched_loss(step, call.source.columns(0, SUMMARY))
     return loss, Summary.from_table(table)
+
+
+def run(call: DecisionCall | SummaryCall) -> Decision | Summary:
+    return decide(call) if isinstance(call, DecisionCall) else summarise(call)
+
+
+def run_with_loss(
+    step: LossCall, call: DecisionCall | SummaryCall
+) -> tuple[Tensor, Decision | Summary]:
+    if isinstance(call, DecisionCall):
+        return loss_and_decision(step, call)
+    return loss_and_summary(step, call)

@@ -12,9 +12,9 @@ from torch import Tensor
 from .._core import sampling
 from .._core.layer import Layer
 from .._core.sampling import Sampling
-from .._core.table import Columns, merge
+from .._core.table import Columns, fields_of, merge
 from . import agreement, linear, logits, sampled
-from .routes import COMPILER, OPERATORS, Route
+from .routes import Route
 from .sources import Source
 
 
@@ -39,17 +39,6 @@ def _local(
         draws = source.shards.of_first_replica(draws)
     rule = Sampling(route.samples, draws)
     return sampled.statistics(engine, layer, target, columns, source.scratch, rule, watch)
-
-
-def _unshared(table: Tensor, route: Route) -> Tensor:
-    """A copy that no compiler drops, as it would a clone.
-
-    Φ saves fields of this table, which Inductor's backward then writes over. It does not notice
-    that they are views of the table that expand has yet to read.
-    """
-    if route.engine not in (COMPILER, OPERATORS) or not table.requires_grad:
-        return table
-    return torch.stack([table[field] for field in range(table.shape[0])])
 
 
 def _own_width(source: Source) -> int:
@@ -93,7 +82,7 @@ def _merged(
             hidden = torch.where(counted[..., None], hidden.detach(), 0)
 
     # Zeros stand for the columns of the tail that other ranks hold.
-    fields = list(table.unbind())
+    fields = fields_of(table)
     common, before = len(fields) - tail, min(max(start - classes, 0), columns.tail)
     fields[common:] = [blank] * before + fields[common:]
     fields += [blank] * (columns.fields - len(fields))
@@ -113,7 +102,7 @@ def table(
     own = _local(
         route, source, target, _own_columns(source, columns), inplace and not source.shards
     )
-    return _merged(_unshared(own, route), source, target, columns, per_row)
+    return _merged(own, source, target, columns, per_row)
 
 
 def watched_table(
@@ -127,7 +116,7 @@ def watched_table(
     """`table`, and from the same pass of the chunk loop the watch's table."""
     own = _own_columns(source, columns)
     both = _local(route, source, target, own, watch=_own_columns(source, watch))
-    table = _merged(_unshared(both[: own.fields], route), source, target, columns, per_row)
+    table = _merged(both[: own.fields], source, target, columns, per_row)
     # The ranks have just compared their hidden states, but for the ignored rows.
     return table, _merged(
         both[own.fields :].detach(), source._replace(hidden=None), None, watch, {}

@@ -69,6 +69,19 @@ def linear(device: str) -> Iterator[Tensor]:
         yield from _compare(linear_reject_loss, x, w, roundings=4, target=y, **options)
 
 
+def sampled(device: str) -> Iterator[Tensor]:
+    """On flat rows, M just under the width keeps every class that is not masked."""
+    for dtype in FLOATS:
+        x, w, y = _layer(2000, dtype, device)
+        bias = w.new_full((2001,), -torch.inf)
+        bias[:100], bias[-1], y = 0, 0, y.clamp(max=99)
+
+        def loss(x: Tensor, w: Tensor, bias: Tensor = bias, **options: Any) -> Tensor:
+            return linear_reject_loss(x, w, linear_bias=bias.to(w.dtype), **options)
+
+        yield from _compare(loss, x, w / 8, roundings=4, target=y, gradient_samples=1999)
+
+
 def head(device: str) -> Iterator[Tensor]:
     x, _, y = _layer(1000, torch.float32, device)
     for options in ({"phi": "gce"}, {"label_smoothing": 0.1}):
@@ -114,6 +127,7 @@ CHECKS: dict[str, Callable[[str], Iterator[Tensor]]] = {
     "each phi and dtype": logits,
     "in place": in_place,
     "linear loss": linear,
+    "sampled gradient": sampled,
     "head": head,
     "decisions": decisions,
 }
