@@ -25,8 +25,8 @@ _NO_GOAL = "this Rejector was fitted with no goal, so the call needs a cost"
 _OTHER_LAYOUT = "the loaded fit has another num_classes, num_features or probabilities"
 _NOT_LOGITS = "input holds probabilities: pass logits, or fit a Rejector with probabilities=True"
 _NOT_PROBABILITIES = (
-    "with probabilities=True, input must be in [0, 1], and each row's classes must sum to at most "
-    "1. For logits or log-probabilities, leave that option out."
+    "with probabilities=True, input must be in [0, 1], and each row's classes must sum to 1, so "
+    "the top few alone will not do. For logits or log-probabilities, leave that option out."
 )
 _NOT_A_CONFIDENCE = (
     "confidence must be the best class's probability, in [0, 1]. For logits, pass "
@@ -39,7 +39,9 @@ def _logits(input: Tensor, layout: Layout) -> Tensor:
     if not layout.probabilities:
         return F.pad(input, (1, 0)) if layout.columns == 1 else input
     p = in_compute_type(input, input)
-    bad = (p.amin(-1) < 0) | (p.sum(-1) > (1.1 if layout.columns > 1 else 1))
+    least, most = (0.95, 1.1) if layout.columns > 1 else (0, 1)  # room for rounding
+    total = p.sum(-1)
+    bad = (p.amin(-1) < 0) | (total < least) | (total > most)
     p = p + ranges.forbid(bad, _NOT_PROBABILITIES)
     return torch.cat([(-p).log1p(), p.log()], -1) if layout.columns == 1 else p.log()
 
@@ -50,9 +52,13 @@ def _scores(input: Tensor, layout: Layout, temperature: float | Tensor) -> rule.
 
 
 def _check_logits(input: Tensor, layout: Layout) -> None:
-    """A glance at a batch's first rows. A binary model's logits may well all lie in [0, 1]."""
-    if not layout.probabilities and layout.columns > 1 and input.dim() > 1 and can_read(input):
+    """A glance at a batch's first rows. A binary model's logits say less, so it takes many."""
+    if layout.probabilities or input.dim() < 2 or not can_read(input):
+        return
+    if layout.columns > 1:
         _forbid(inputs.look_like_probabilities(input[: inputs.TELLING_ROWS], -1), _NOT_LOGITS)
+    elif input.numel() >= 10 * inputs.TELLING_ROWS:
+        _forbid(inputs.look_like_probabilities(input, -1), _NOT_LOGITS)
 
 
 def _tensor(value: Any, device: torch.device) -> Any:
@@ -70,8 +76,8 @@ def _features(features: Tensor | None, input: Tensor) -> Tensor | None:
     rows = tuple(input.shape[:-1])
     if features.shape != rows and features.shape[:-1] != rows:
         raise ValueError(
-            f"features is shaped {tuple(features.shape)}; it must be {rows}, with or without one "
-            "more dimension"
+            f"features is shaped {tuple(features.shape)}; it must start with the rows' shape, "
+            f"{rows}, and may have one more dimension"
         )
     return features.detach()[..., None] if features.shape == rows else features.detach()
 
@@ -115,6 +121,14 @@ class Rejector(HoldsFit):
             raise ValueError(f"sizes must not be negative, got {num_classes} and {num_features}")
         self._hold(Layout(num_classes, num_features, bool(probabilities)), None)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("cost", "coverage", "accepted_error"):
+            raise AttributeError(
+                f"a Rejector's goal is part of its fit: build and fit one with {name}={value}, or "
+                "pass cost= to the call"
+            )
+        super().__setattr__(name, value)
+
     def fit(
         self,
         input: Tensor,
@@ -133,15 +147,19 @@ class Rejector(HoldsFit):
             features: (..., F) other numbers that may tell of errors, such as hidden states.
             groups: For each row, the text, patient or other unit whose rows are not independent.
         """
+        if self._goal == Goal() and self._header().has_goal:
+            raise ValueError("a loaded fit's goal cannot be fitted again: build a Rejector with it")
         arguments.check_floats("input", input := _tensor(input, self._extra_state.device))
+        given = tuple(input.shape)
         input = input.detach()[..., None] if input.dim() <= 1 else input.detach()
         features, shape = _features(features, input), tuple(input.shape[:-1])
         width = 0 if features is None else features.shape[-1]
         layout = Layout(input.shape[-1], width, self._layout.probabilities)
         if tuple(getattr(target, "shape", shape)) != shape or not layout.columns:
             raise ValueError(
-                f"target is shaped {tuple(target.shape)} and input {tuple(input.shape)}; they must "
-                "be (...) and (..., K), with the classes last. A binary model's scores have K = 1."
+                f"target is shaped {tuple(target.shape)} and input {given}; they must be (...) "
+                "and (..., K), with the classes last. For a binary model's scores s, pass "
+                "s.reshape(-1) and target.reshape(-1)."
             )
         target = inputs.class_indices(target, shape, input.device)
         rows = inputs.Counted.of(target, groups, layout.classes, ignore_index)
@@ -174,11 +192,14 @@ class Rejector(HoldsFit):
         input = input.detach()
         input = input[..., None] if layout.columns == 1 and input.dim() <= 1 else input
         features = _features(features, input)
-        found = tuple(input.shape[-1:]), 0 if features is None else features.shape[-1]
-        if found != ((layout.columns,), layout.features):
+        if input.shape[-1:] != (layout.columns,):
             raise ValueError(
-                f"input is shaped {tuple(input.shape)} with {found[1]} features a row, but the fit "
-                f"saw (..., {layout.columns}) with {layout.features}"
+                f"input is shaped {tuple(input.shape)}, but the fit saw (..., {layout.columns})"
+            )
+        if (width := 0 if features is None else features.shape[-1]) != layout.features:
+            raise ValueError(
+                f"the call has {width} features a row, but the fit saw {layout.features}: pass "
+                "features= as you did to fit"
             )
         _check_logits(input, layout)
         usual = math.inf if self._goal.cost is None else rule.break_even(self._goal.cost)

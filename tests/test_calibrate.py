@@ -58,7 +58,7 @@ def test_decisions_follow_the_goal_and_otherwise_the_heads_cost():
     for cost in (None, torch.rand(4000)):
         head.calibrate(x, y, cost)
         torch.testing.assert_close(head(x), head(x, cost=0.5))
-    with pytest.raises(ValueError, match="exactly one"):
+    with pytest.raises(ValueError, match="only one of"):
         head.calibrate(x, y, cost=0.05, accepted_error=0.01)
 
 

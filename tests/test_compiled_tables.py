@@ -9,7 +9,9 @@ PHI = FromLogProb(torch.neg)
 
 
 def losses(x, w, y, cost):
-    return linear_reject_loss(x, w, y, 0.2, phi=PHI) + reject_loss(x @ w.t(), y, cost)
+    u = x @ w.t()
+    soft = reject_loss(u * 2, u[:, 1:].detach().softmax(1), 0.2)
+    return linear_reject_loss(x, w, y, 0.2, phi=PHI) + reject_loss(u, y, cost) + soft
 
 
 def test_the_compiled_gradient_is_the_eager_one(device):

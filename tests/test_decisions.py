@@ -96,7 +96,7 @@ def test_offsets_are_the_best_that_any_threshold_gives():
 
 def test_an_offset_needs_one_goal_and_some_rows():
     decision, y = predict(torch.randn(4, 3)), torch.zeros(4, dtype=torch.long)
-    with pytest.raises(ValueError, match="exactly one"):
+    with pytest.raises(ValueError, match="only one of"):
         fit_offset(decision, y, 0.2, coverage=0.5)
     with pytest.raises(ValueError, match="at least one row"):
         fit_offset(decision, y - 100, 0.2)

@@ -147,7 +147,7 @@ def test_bad_input_is_named_and_changes_nothing():
         (ValueError, "not fitted", lambda: Rejector(0.2)(logits)),
         (ValueError, "not fitted", lambda: Rejector(0.2, num_classes=5)(logits)),
         (ValueError, "needs a cost", lambda: Rejector().fit(logits, y)(logits)),
-        (ValueError, "exactly one", lambda: Rejector(0.2, accepted_error=0.1)),
+        (ValueError, "only one", lambda: Rejector(0.2, accepted_error=0.1)),
         (ValueError, "per_class applies", lambda: Rejector(0.2, per_class=True)),
         (TypeError, "must be a tensor", lambda: rejector(logits.tolist())),
     ]:
@@ -210,3 +210,29 @@ torch.testing.assert_close(got, want, equal_nan=True)
 
 def test_importing_the_package_leaves_scipy_for_later():
     assert not run_python("import sys, reject_ops; assert 'scipy' not in sys.modules").returncode
+
+
+def test_the_top_probabilities_alone_are_not_taken_for_certainty():
+    p = torch.randn(200, 5).softmax(1)
+    rejector = Rejector(0.3, probabilities=True).fit(p, p.multinomial(1)[:, 0])
+    with pytest.raises(ValueError, match="top few alone"):
+        rejector(torch.tensor([[0.1, 0, 0, 0, 0]]))
+
+
+def test_a_binary_fit_on_logits_refuses_a_batch_of_probabilities():
+    z = torch.randn(200) * 3
+    rejector = Rejector(0.3).fit(z, torch.rand(200) < z.sigmoid())
+    assert rejector(torch.rand(20)).label.all()
+    with pytest.raises(ValueError, match="holds probabilities"):
+        rejector(z.sigmoid())
+
+
+def test_a_goal_is_never_changed_or_dropped_silently():
+    z, y = torch.randn(200, 5), torch.randint(5, (200,))
+    fitted, loaded = Rejector(coverage=0.5).fit(z, y), Rejector()
+    with pytest.raises(AttributeError, match="part of its fit"):
+        fitted.cost = 0.4
+    loaded.load_state_dict(fitted.state_dict())
+    with pytest.raises(ValueError, match="build a Rejector with it"):
+        loaded.fit(z, y)
+    assert torch.equal(loaded(z).margin, fitted(z).margin)

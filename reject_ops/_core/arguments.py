@@ -69,14 +69,17 @@ def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) 
     check_tensor("target", target, device)
     if target.dtype is not torch.int64:
         if target.is_floating_point() or target.is_complex() or target.dtype is torch.bool:
-            raise TypeError(f"target must hold integer class indices, got {target.dtype}")
+            raise TypeError(
+                f"target must hold integer class indices, got {target.dtype}: use .long()"
+            )
         target = target.long()
     if target.shape != shape:
         if not shape and target.shape == (1,):
             return target[0]
         raise ValueError(
             f"target is shaped {tuple(target.shape)}; it must be {shape}, the input's shape "
-            "without its class or feature dimension. For (B, T, C) logits pass dim=-1."
+            "without its class or feature dimension. Where a function takes `dim`, "
+            "(B, T, C) logits need dim=-1."
         )
     return target.contiguous()
 

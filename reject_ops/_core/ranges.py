@@ -33,8 +33,9 @@ def check(values: Tensor, name: str, high: int) -> None:
             bad = top if low >= 0 else low
             if name != "target":
                 raise ValueError(f"{name} must be in [0, {high}], got {bad}")
+            allowed = f"in [0, {high}]" if high < 1 << 60 else "0 or more"  # no K is known
             raise IndexError(
-                f"target must be in [0, {high}] or equal ignore_index, got {bad}."
+                f"target must be {allowed} or equal ignore_index, got {bad}."
                 + (_LAST_COLUMN if bad == high + 1 else "")
             )
 

@@ -36,7 +36,7 @@ class Goal(NamedTuple):
         given = {name: value for name, value in goals.items() if value is not None}
         if len(given) > 1:
             raise ValueError(
-                f"give exactly one of cost, coverage and accepted_error, got {list(given)}"
+                f"give only one of cost, coverage and accepted_error, got {list(given)}"
             )
         if per_class and accepted_error is None:
             raise ValueError("per_class applies only to accepted_error")
@@ -89,14 +89,16 @@ def _within(sample: Sample, limit: float, miss: float | None) -> Found:
     return Found(-ranking.threshold(cuts)) if cuts else Found(math.inf, growth)
 
 
-def _warn(goal: Goal, whom: str, growth: float, rows: int, stacklevel: int) -> None:
+def _warn(goal: Goal, whom: str, growth: float, rows: int, grouped: bool, stacklevel: int) -> None:
     if goal.miss is not None and growth < math.inf:
         why = f"Proving it would take roughly {float(f'{growth * rows:.2g}'):,.0f} rows like these"
+        why += ", in that many times more groups" if grouped else ""
+        why += ", for the first of those classes" if goal.per_class else ""
     elif goal.miss is not None and goal.accepted_error:
         fewest = guarantee.answers_needed(0, goal.accepted_error, goal.miss)
         why = (
             "The surest rows are too few or too often wrong. Proving it takes at least "
-            f"{fewest:,.0f} independent rows that are answered without error"
+            f"{fewest:,.0f} independent rows or groups that are answered without error"
         )
     elif goal.miss is not None:
         why = "No number of rows can prove an error of 0"
@@ -116,7 +118,7 @@ def offset(goal: Goal, sample: Sample, rows: int, stacklevel: int) -> float:
     assert goal.accepted_error is not None
     found = _within(sample, goal.accepted_error, goal.miss)
     if found.offset == math.inf:
-        _warn(goal, "every row", found.growth, rows, stacklevel + 1)
+        _warn(goal, "every row", found.growth, rows, sample.groups is not None, stacklevel + 1)
     return found.offset
 
 
@@ -137,6 +139,8 @@ def class_offsets(
             growths += [growth] if offsets[k] == math.inf else []
     if lost := (offsets == math.inf).nonzero()[:, 0].tolist():
         whom = f"rows predicted as {len(lost)} of the {classes} classes, such as {lost[:5]},"
-        growth = max((g for g in growths if g < math.inf), default=math.inf)
-        _warn(goal._replace(miss=miss), whom, growth, rows, stacklevel + 1)
+        growth = min(growths, default=math.inf)
+        _warn(
+            goal._replace(miss=miss), whom, growth, rows, sample.groups is not None, stacklevel + 1
+        )
     return offsets

@@ -41,7 +41,10 @@ def best_temperature(
         start = _start(source, backend)
         first = row_losses(start)
         if first.isnan().any():
-            raise ValueError("the loss on the validation data is nan; its logits must be finite")
+            raise ValueError(
+                "the loss on the validation data is nan; its logits must be finite. Mend the rows "
+                "that hold NaN or +inf, or set their targets to ignore_index."
+            )
         possible = first < _MASKED
 
         @functools.cache
