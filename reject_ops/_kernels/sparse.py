@@ -23,7 +23,7 @@ def add_product(sums: Tensor, picks: Picks, source: Tensor) -> None:
         return cpu_only.gather(picks, source, sums)
     width = len(source)
     columns, weights = picks.columns.clamp(max=width - 1), _weights(picks, width, source)
-    sums += embedding_bag(columns, source, mode="sum", per_sample_weights=weights)
+    sums += embedding_bag(columns, source.contiguous(), mode="sum", per_sample_weights=weights)
 
 
 def transposed_product(
@@ -41,7 +41,7 @@ def transposed_product(
     columns, order = torch.where(columns < width, columns, dealt).sort(stable=True)
     out = embedding_bag(
         order // picks.columns.shape[1],
-        source,
+        source.contiguous(),
         torch.searchsorted(columns, torch.arange(width, device=device)),
         mode="sum",
         per_sample_weights=_weights(picks, width, source).flatten()[order],
