@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # On a machine with a GPU, nvcc, g++, PyTorch and pytest-xdist: builds offline, tests, sanitises, times.
 #   benchmarks/gpu.sh [FOLDER FOR RESULTS]
-# Every step runs even if one fails, and each has a time limit; together they stay under 10 minutes.
+# Every step runs even if one fails, and each has a time limit; together they stay under 11 minutes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${1:-benchmarks/results}
@@ -53,4 +53,5 @@ wait $sanitizer || failed=1
 step loss 120 python benchmarks/loss.py --device cuda --phis ce --save "$out/gpu_loss.json" || failed=1
 step in_place 40 python benchmarks/in_place.py --device cuda --dtypes bfloat16 --save "$out/gpu_in_place.json" || failed=1
 step linear 70 python benchmarks/linear.py --device cuda --dtypes bfloat16 --save "$out/gpu_linear.json" || failed=1
+step sampled 40 python benchmarks/sampled.py --device cuda --cases flat:4096x4096x128256 --dtypes bfloat16 --save "$out/gpu_sampled.json" || failed=1
 exit $failed

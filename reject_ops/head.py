@@ -139,7 +139,7 @@ class RejectHead(LossSettings, HoldsFit):
         The fit is kept in the `state_dict`, and the loss does not use it.
         """
         self._check_gathered()
-        layer, input = self._class_layer(), whole(input)
+        layer, input = self._class_layer()._replace(gradient_samples=None), whole(input)
         with layer.checks(input):
             inputs.check_two_classes(self.num_classes)
             shape = tuple(input.shape[:-1])

@@ -19,7 +19,7 @@ if reason := loading.obstacle("cpu", None):
 INSTRUCTION_SETS = ["emulated-cuda"] if EMULATED else loading.modules["cpu"].instruction_sets()
 if EMULATED:
     assert not loading.obstacle("cuda", None)
-    native._launch = lambda kernel, like, *args: native.launch_on_stream(kernel, like, 0, *args)
+    native.launch = lambda kernel, like, *args: native.launch_on_stream(kernel, like, 0, *args)
     one_read.applies = lambda _: False
     deciding.decides_natively = lambda *_: False
     chunks.CPU_TILING = chunks.GPU_TILING._replace(classes=2048)
@@ -48,8 +48,8 @@ class Backend:
 
 
 def make_backend(which, monkeypatch):
-    launches, launch = [], native._launch
-    monkeypatch.setattr(native, "_launch", lambda *args: launches.append(args[0]) or launch(*args))
+    launches, launch = [], native.launch
+    monkeypatch.setattr(native, "launch", lambda *args: launches.append(args[0]) or launch(*args))
     if which in INSTRUCTION_SETS:
         monkeypatch.setattr(native, "instruction_set", INSTRUCTION_SETS.index(which))
     name = "reference" if which == "reference" else "fused"

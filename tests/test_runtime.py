@@ -86,7 +86,7 @@ def test_calls_from_several_threads_are_right():
 def test_the_kernels_release_the_gil(monkeypatch):
     """With no switching on a timer, this thread runs during a launch only if the kernel lets it."""
     u, y = torch.zeros(1, 10**6).expand(300, -1), torch.zeros(300, dtype=torch.long)
-    inside, seen, launch = [], [], native._launch
+    inside, seen, launch = [], [], native.launch
 
     def watched(*args):
         inside.append(True)
@@ -94,7 +94,7 @@ def test_the_kernels_release_the_gil(monkeypatch):
         inside.clear()
         return result
 
-    monkeypatch.setattr(native, "_launch", watched)
+    monkeypatch.setattr(native, "launch", watched)
     worker, interval = (
         threading.Thread(target=reject_loss, args=(u, y, 0.2)),
         sys.getswitchinterval(),

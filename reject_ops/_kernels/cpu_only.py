@@ -6,14 +6,14 @@ from .._core.dtypes import in_compute_type
 from .._core.sampling import Chances, Picks
 from .._core.table import Columns
 from . import native
-from .native import _DTYPES, Struct, _address, _labels, _logits
+from .native import DTYPE_CODES, Struct, address, labels_struct, logits_struct
 
 FEW_ROWS = 8  # kFewRows in csrc/cpu/kernels.h
 
 
 def _matrix(tensor: Tensor) -> Struct:
     """Each of its rows must be contiguous."""
-    return tensor.data_ptr(), _DTYPES[tensor.dtype], *tensor.shape, tensor.stride(0)
+    return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], *tensor.shape, tensor.stride(0)
 
 
 def _picks(picks: Picks) -> Struct:
@@ -34,11 +34,11 @@ def sample(
     first_column: int,
 ) -> None:
     """As `sampling.sample`, for logits whose rows are contiguous."""
-    native._launch(
+    native.launch(
         "sample",
         logits,
-        _logits(logits, columns),
-        _labels(target, columns),
+        logits_struct(logits, columns),
+        labels_struct(target, columns),
         (chances.shift.data_ptr(), chances.rate.data_ptr(), chances.fewest, position.data_ptr()),
         _picks(picks),
         first_column,
@@ -48,14 +48,14 @@ def sample(
 def gather(picks: Picks, source: Tensor, sums: Tensor) -> None:
     """sums += P @ source, where the picks are the sparse matrix P."""
     source = _dense_rows(source)
-    native._launch("gather", source, _picks(picks), _matrix(source), _matrix(sums))
+    native.launch("gather", source, _picks(picks), _matrix(source), _matrix(sums))
 
 
 def scatter(picks: Picks, source: Tensor, common: Tensor | None, sharing: int, out: Tensor) -> None:
     """out = P.T @ source, with `common` added to its first `sharing` rows."""
     source, sharing = _dense_rows(source), 0 if common is None else sharing
-    native._launch(
-        "scatter", source, _picks(picks), _matrix(source), _address(common), sharing, _matrix(out)
+    native.launch(
+        "scatter", source, _picks(picks), _matrix(source), address(common), sharing, _matrix(out)
     )
 
 
@@ -63,4 +63,4 @@ def multiply(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = Non
     """out = left @ right + bias, for up to FEW_ROWS rows and contiguous columns in `right`."""
     left = _dense_rows(in_compute_type(left, left))
     bias = None if bias is None else bias.contiguous()
-    native._launch("multiply", out, _matrix(left), _matrix(right.t()), _address(bias), _matrix(out))
+    native.launch("multiply", out, _matrix(left), _matrix(right.t()), address(bias), _matrix(out))

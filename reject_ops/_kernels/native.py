@@ -26,7 +26,7 @@ from .outputs import (
     on_huge_pages,
 )
 
-_DTYPES = {dtype: code for code, dtype in enumerate(FLOATS)}
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(FLOATS)}
 _PHIS: dict[object, int] = {phi: code for code, phi in enumerate(PHIS)}
 _MOMENTS = {moment: code for code, moment in enumerate(MOMENTS)}
 
@@ -44,7 +44,7 @@ class Task(NamedTuple):
     objective: Objective
 
 
-def _launch(kernel: str, like: Tensor, *args: object) -> Any:
+def launch(kernel: str, like: Tensor, *args: object) -> Any:
     if like.is_cpu:
         return getattr(modules["cpu"], kernel)((torch.get_num_threads(), instruction_set), *args)
     index = like.get_device()
@@ -63,7 +63,7 @@ def launch_on_stream(kernel: str, like: Tensor, stream: int, *args: object) -> A
     return getattr(modules["cuda"], kernel)((like.get_device(), stream, allocate), *args)
 
 
-def _address(tensor: Tensor | None) -> int:
+def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
@@ -76,10 +76,10 @@ def _per_row(value: float | Tensor) -> Struct:
     return (0, 0, value.item()) if value.is_cpu else (value.data_ptr(), 0, 0.0)  # type: ignore[union-attr]
 
 
-def _logits(logits: Tensor, columns: Columns) -> Struct:
+def logits_struct(logits: Tensor, columns: Columns) -> Struct:
     return (
         logits.data_ptr(),
-        _DTYPES[logits.dtype],
+        DTYPE_CODES[logits.dtype],
         logits.shape,
         logits.stride(),
         columns.dim,
@@ -91,8 +91,8 @@ def _logits(logits: Tensor, columns: Columns) -> Struct:
     )
 
 
-def _labels(target: Tensor | None, columns: Columns) -> Struct:
-    return _address(target), columns.ignore_index, columns.first_class
+def labels_struct(target: Tensor | None, columns: Columns) -> Struct:
+    return address(target), columns.ignore_index, columns.first_class
 
 
 def _objective(task: Task, classes: int) -> Struct:
@@ -103,15 +103,15 @@ def _objective(task: Task, classes: int) -> Struct:
         objective.smoothing,
         _per_row(objective.cost),
         _per_row(objective.q),
-        _address(task.reject_logit),
-        _address(objective.weight),
+        address(task.reject_logit),
+        address(objective.weight),
         objective.anchor,
         _per_row(task.columns.power),
     )
 
 
 def _losses(loss: Tensor, divisor: Tensor | None, reduction: str) -> Struct:
-    return loss.data_ptr(), reduction == "none", reduction == "mean", _address(divisor)
+    return loss.data_ptr(), reduction == "none", reduction == "mean", address(divisor)
 
 
 def _gradient(out: LogitGradients, upstream: float | Tensor, divisor: float | Tensor) -> Struct:
@@ -120,7 +120,7 @@ def _gradient(out: LogitGradients, upstream: float | Tensor, divisor: float | Te
         out.logits.stride(),
         _per_row(upstream),
         _per_row(divisor),
-        _address(out.reject_logit),
+        address(out.reject_logit),
     )
 
 
@@ -144,19 +144,25 @@ def reduce(
         table[TAIL] = reduce(logits, None, columns._replace(moment="argmax_alone"), table)[EXTRA]
         target = table[TAIL].long()
         columns = columns._replace(moment="runners_up", first_class=0, ignore_index=-1)
-    _launch("reduce", logits, _logits(logits, columns), _labels(target, columns), table.data_ptr())
+    launch(
+        "reduce",
+        logits,
+        logits_struct(logits, columns),
+        labels_struct(target, columns),
+        table.data_ptr(),
+    )
     return table
 
 
 def _forward(logits: Struct | None, task: Task, classes: int, out: Forward, reduction: str) -> None:
-    if not _launch(
+    if not launch(
         "forward",
         out.table,
         logits,
-        _labels(task.target, task.columns),
+        labels_struct(task.target, task.columns),
         out.table.data_ptr(),
         task.target.numel(),
-        _DTYPES[out.table.dtype],
+        DTYPE_CODES[out.table.dtype],
         _objective(task, classes),
         _losses(out.loss, out.divisor, reduction),
     ):
@@ -168,7 +174,7 @@ def forward(logits: Tensor, task: Task) -> Forward:
     out = new_forward(logits, task.target, reduction)
     on_huge_pages(out.table)
     classes = logits.shape[columns.dim] - columns.tail
-    _forward(_logits(logits, columns), task, classes, out, reduction)
+    _forward(logits_struct(logits, columns), task, classes, out, reduction)
     return out
 
 
@@ -179,11 +185,11 @@ def one_read(
     logits, columns, reduction = _reachable(logits), task.columns, task.objective.reduction
     loss = new_losses(logits, task.target, reduction)
     classes = logits.shape[columns.dim] - columns.tail
-    if not _launch(
+    if not launch(
         "one_read",
         logits,
-        _logits(logits, columns),
-        _labels(task.target, columns),
+        logits_struct(logits, columns),
+        labels_struct(task.target, columns),
         _objective(task, classes),
         _losses(loss, None, reduction),
         out and _gradient(out, upstream, 1.0),
@@ -210,10 +216,10 @@ def decide(
     label = logits.new_empty(size=row_shape(logits, columns.dim), dtype=torch.int64)
     rejected = torch.empty_like(label, dtype=torch.bool)
     margin = torch.empty_like(label, dtype=compute_dtype(logits.dtype))
-    valid = _launch(
+    valid = launch(
         "decide",
         logits,
-        _logits(logits, columns),
+        logits_struct(logits, columns),
         _per_row(0.0 if reject is None else reject),
         rule,
         label.data_ptr(),
@@ -234,11 +240,11 @@ def expand(
 ) -> LogitGradients:
     """Fills `out`, which may be the logits: upstream / divisor times the table's gradient."""
     logits = _reachable(logits)
-    _launch(
+    launch(
         "expand",
         logits,
-        _logits(logits, columns),
-        _labels(target, columns),
+        logits_struct(logits, columns),
+        labels_struct(target, columns),
         table.data_ptr(),
         _gradient(out, upstream, divisor),
     )

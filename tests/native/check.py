@@ -20,7 +20,17 @@ ROOT = HERE.parent.parent
 CSRC, BUILD = ROOT / "csrc", ROOT / "build" / "native"
 KERNEL_TESTS = [
     f"tests/test_{name}.py"
-    for name in ("shapes", "values", "linear", "bad_input", "one_read", "in_place", "routes")
+    for name in (
+        "shapes",
+        "values",
+        "linear",
+        "bad_input",
+        "one_read",
+        "in_place",
+        "routes",
+        "sampled",
+        "deciding_passes",
+    )
 ]
 CMAKE = [
     "-GNinja",
