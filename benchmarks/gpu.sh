@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # On a machine with a GPU, nvcc, g++, PyTorch and pytest-xdist: builds offline, tests, sanitises, times.
 #   benchmarks/gpu.sh [FOLDER FOR RESULTS]
-# Every step runs even if one fails, and each has a time limit; together they stay under 11 minutes.
+# Every step runs even if one fails, and each has a time limit; together they stay within 10 minutes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 out=${1:-benchmarks/results}
