@@ -104,7 +104,7 @@ def measure(case: dict[str, Any], device: str = "cpu") -> dict[str, Any]:
     torch.set_num_threads(case["threads"])
     with torch.set_grad_enabled(case["call"] != "forward"):
         if case["call"] in DECISIONS:
-            case = case | {"option": "none"}
+            case = case | {"option": "none", "K": max(case["K"], 2)}  # `chow` needs two classes
             u, y, _, _ = inputs(case, device)
             steps = dict(
                 zip(("ours", "plain"), decisions(u.detach(), y)[case["call"]], strict=True)
