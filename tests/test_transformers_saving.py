@@ -1,0 +1,191 @@
+"""Saving and loading a model with rejection, alone and with peft's adapters."""
+
+import copy
+from pathlib import Path
+
+import oracle
+import pytest
+import tiny_models as tiny
+import torch
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
+from tiny_models import assert_close, assert_same_decisions, batch, gradients, pair, stock
+
+from reject_ops import FromLogProb
+from reject_ops.transformers import add_rejection, decide, from_pretrained, generate, head_of
+
+IN_A_NEW_PROCESS = """
+import sys, pathlib, torch, transformers
+folders = sorted(pathlib.Path().glob("*/"))
+saved = [torch.load(folder / "results.pt") for folder in folders]
+for folder, (name, inputs, logits, _) in zip(folders, saved):
+    plain = getattr(transformers, name).from_pretrained(folder)
+    assert torch.equal(plain(**inputs).logits, logits), folder
+assert len(folders) == 4 and "reject_ops" not in sys.modules
+from reject_ops.transformers import decide, from_pretrained
+for folder, (_, inputs, _, decision) in zip(folders, saved):
+    found = tuple(decide(from_pretrained(folder), **inputs))
+    torch.testing.assert_close(found, decision, rtol=0, atol=0)
+"""
+
+
+def test_a_new_process_loads_the_same_decisions_or_the_plain_model(tmp_path):
+    cases = {"gpt2": torch.bfloat16, "t5": torch.float32, "bert": torch.float16}
+    for name, dtype in (cases | {"vit": torch.float32}).items():
+        model = tiny.calibrated(pair(name)[1].eval(), name).to(dtype)
+        model.save_pretrained(tmp_path / name, max_shard_size="8KB" if name == "t5" else "1GB")
+        inputs = tiny.unlabelled(model, batch(name, 16))
+        decision = decide(model, **inputs)
+        assert decision.rejected.any() and not decision.rejected.all()
+        results = type(model).__name__, inputs, model(**inputs).logits, tuple(decision)
+        torch.save(results, tmp_path / name / "results.pt")
+    result = oracle.run_python(IN_A_NEW_PROCESS, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_settings_and_the_tying_are_kept(tmp_path):
+    weight = torch.rand(tiny.WORDS)
+    _, model = pair("gpt2", phi="gce", q=0.4, anchored=False, weight=weight, gradient_samples=9)
+    head_of(tiny.with_learnt_term(model)).cost = 0.999
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path)
+    assert head_of(loaded).gradient_samples == 9
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert loaded(**batch("gpt2")).loss == model(**batch("gpt2")).loss
+    assert head_of(from_pretrained(tmp_path, dtype=torch.bfloat16)).cost == 0.999
+    other = head_of(from_pretrained(tmp_path, cost=0.1, head_options={"weight": None}))
+    assert other.cost == 0.1 and other.class_weight is None and other.reject.weight.any()
+
+
+def test_a_function_must_be_given_again(tmp_path):
+    pair("gpt2", phi=(phi := FromLogProb(torch.square)))[1].save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="phi was a function"):
+        from_pretrained(tmp_path)
+    assert head_of(from_pretrained(tmp_path, head_options={"phi": phi})).phi == phi
+
+
+def test_a_plain_folder_gets_a_zero_reject_layer_once_given_a_cost(tmp_path):
+    stock("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="pass cost"):
+        from_pretrained(tmp_path)
+    assert not any(p.any() for p in head_of(from_pretrained(tmp_path, cost=0.3)).parameters())
+
+
+def test_resizing_drops_the_calibration_with_a_warning_and_still_saves(tmp_path):
+    model = tiny.calibrated(pair("gpt2")[1], "gpt2")
+    with pytest.warns(UserWarning, match="calibrate again"):
+        model.resize_token_embeddings(70, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    inputs = batch("gpt2")
+    assert_same_decisions(decide(from_pretrained(tmp_path), **inputs), decide(model, **inputs))
+
+
+ADAPTERS = {
+    "attention": ("llama", {"task_type": "CAUSAL_LM", "target_modules": ["q_proj"]}),
+    "all-linear": ("gemma2", {"target_modules": "all-linear"}),
+    "output layer": ("granite", {"task_type": "CAUSAL_LM", "target_modules": ["lm_head"]}),
+    "seq2seq": ("t5", {"task_type": "SEQ_2_SEQ_LM", "target_modules": ["q"]}),
+    "classifier": ("roberta", {"task_type": "SEQ_CLS", "target_modules": ["query"]}),
+    "prompt": ("llama", {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}),
+}
+
+
+def adapted(model, options):
+    torch.manual_seed(0)
+    if "num_virtual_tokens" in options:
+        return get_peft_model(model, PromptTuningConfig(**options))
+    return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
+
+
+def base(name, folder):
+    (model := stock(name)).save_pretrained(folder / "base")
+    return type(model).from_pretrained(folder / "base")
+
+
+@pytest.mark.parametrize("rejection_first", [True, False])
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_an_adapter_trains_and_carries_the_head(adapter, rejection_first, tmp_path):
+    name, options = ADAPTERS[adapter]
+    plain, inputs = base(name, tmp_path), batch(name)
+    if rejection_first:
+        model = adapted(add_rejection(copy.deepcopy(plain), 0.3), options)
+    else:
+        model = add_rejection(adapted(copy.deepcopy(plain), options), 0.3)
+    found, want = gradients(model, inputs), gradients(adapted(plain, options), inputs)
+    assert_close(found, want)
+    if adapter != "prompt" or not rejection_first:
+        assert sorted(key.rpartition(".")[2] for key in found.keys() - want) == ["bias", "weight"]
+
+    batches = [batch(name, 40, seed=seed) for seed in range(3)]
+    tiny.calibrate(tiny.with_learnt_term(model), batches, coverage=0.5)
+    whole_layer = {"save_embedding_layers": False} if adapter == "output layer" else {}
+    model.save_pretrained(tmp_path / "adapter", **whole_layer)
+    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
+    assert all(value.shape != (tiny.WORDS, tiny.WIDTH) for value in saved.values())
+    again = add_rejection(base(name, tmp_path), 0.3)
+    labels = {"num_labels": tiny.CLASSES} if adapter == "classifier" else {}
+    for loaded in (
+        from_pretrained(tmp_path / "adapter", **labels),
+        PeftModel.from_pretrained(again, tmp_path / "adapter"),
+    ):
+        assert_same_decisions(decide(loaded, **inputs), decide(model, **inputs))
+
+
+def test_merging_keeps_the_head_and_disabling_sets_it_aside(tmp_path):
+    name, options = ADAPTERS["output layer"]
+    model, inputs = adapted(pair(name)[1], options), batch(name)
+    want = decide(tiny.calibrated(model, name), **inputs)
+    with model.disable_adapter():
+        assert_same_decisions(decide(model, **inputs), decide(pair(name)[1], **inputs))
+    prompt = {"input_ids": inputs["input_ids"][:1], "max_new_tokens": 3, "cost": 1.0}
+    completion = generate(model, **prompt)
+    model.merge_and_unload().save_pretrained(tmp_path)
+    merged = from_pretrained(tmp_path)
+    torch.testing.assert_close(tuple(decide(merged, **inputs)), tuple(want), rtol=0, atol=1e-3)
+    torch.testing.assert_close(generate(merged, **prompt), completion)
+
+
+def test_each_adapter_has_its_own_calibration():
+    name, options = ADAPTERS["attention"]
+    model, inputs = adapted(pair(name)[1], options), batch(name)
+    want = decide(tiny.calibrated(model, name), **inputs)
+    model.add_adapter("second", LoraConfig(**options))
+    model.set_adapter("second")
+    tiny.calibrate(model, [inputs], coverage=1.0)
+    assert decide(model, **inputs).rejected.sum() < want.rejected.sum()
+    assert "reject_head" in model.peft_config["second"].modules_to_save
+    model.set_adapter("default")
+    assert_same_decisions(decide(model, **inputs), want)
+    with pytest.raises(ValueError, match="cannot mix adapters"):
+        model.eval()(**inputs, adapter_names=["default", "second"] * 2)
+
+
+def test_an_adapter_saved_without_a_head_loads(tmp_path):
+    name, options = ADAPTERS["attention"]
+    adapted(base(name, tmp_path), options).save_pretrained(tmp_path / "adapter")
+    model = PeftModel.from_pretrained(pair(name)[1], tmp_path / "adapter")
+    loaded = from_pretrained(tmp_path / "adapter", cost=0.3)
+    assert_same_decisions(decide(loaded, **batch(name)), decide(model, **batch(name)))
+
+
+@pytest.mark.parametrize("rejection_first", [True, False])
+def test_transformers_own_add_adapter_carries_the_head(rejection_first, tmp_path):
+    name, options = ADAPTERS["attention"]
+    model = base(name, tmp_path)
+    steps = [lambda: add_rejection(model, 0.3), lambda: model.add_adapter(LoraConfig(**options))]
+    for step in steps if rejection_first else reversed(steps):
+        step()
+    assert head_of(model).reject.weight.requires_grad
+    tiny.calibrated(model, name).save_pretrained(tmp_path / "adapter")
+    loaded = from_pretrained(tmp_path / "adapter")
+    assert_same_decisions(decide(loaded, **batch(name)), decide(model, **batch(name)))
+
+
+def test_trainer_resumes_an_adapter_with_its_head(tmp_path):
+    name, options = ADAPTERS["attention"]
+    models = [adapted(pair(name)[1], options) for _ in range(2)]
+    tiny.with_learnt_term(models[0])
+    for model, resume in zip(models, [None, str(Path(tmp_path, "checkpoint-1"))], strict=True):
+        saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+        tiny.trainer(model, tmp_path, tiny.examples(name), **saving).train(resume)
+    assert_same_decisions(*(decide(model, **batch(name)) for model in models))
