@@ -38,8 +38,6 @@ def cases() -> Iterator[tuple[str, str, Callable[[], Step], Off]]:
     off = setting("softmax._LEAST_LOGITS", 0)
     yield "softmax by PyTorch", "256x11", lambda: lambda: ro.predict_proba(u.detach()), off
     yield "one operator", "256x11", compiled_step, setting("logits._MOST_SCALED", 0)
-    off = setting("unguarded.reject_loss", lambda *_, **__: None)
-    yield "checks under the operator", "256x11", compiled_step, off
 
 
 def main() -> None:

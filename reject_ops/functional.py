@@ -1,11 +1,10 @@
 """The losses on logits."""
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ._core.objective import ODDS, UNANCHORED, LossOptions, Phi
 from ._core.statistics import RowStatistics
-from ._ops import deferral, losses, sources, unguarded
+from ._ops import deferral, losses, sources
 from ._ops.agreement import errors_shared
 
 
@@ -53,25 +52,6 @@ def reject_loss(
         The loss: float64 for float64 input, and float32 otherwise.
     """
     anchor = ODDS if anchored else UNANCHORED
-    if is_dynamo_compiling():
-        loss = unguarded.reject_loss(
-            input,
-            target,
-            cost=cost,
-            phi=phi,
-            q=q,
-            reject_logit=reject_logit,
-            anchor=anchor,
-            dim=dim,
-            weight=weight,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            inplace=inplace,
-            backend=backend,
-        )
-        if loss is not None:
-            return loss
     options = LossOptions(phi, q, weight, ignore_index, reduction, label_smoothing, backend)
     with errors_shared(input):
         source = sources.from_logits(input, dim)

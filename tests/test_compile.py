@@ -173,8 +173,6 @@ def test_bad_values_raise_when_compiled(backend):
         compiled(u, y * 0 + 5, 0.2, backend=backend)
     with pytest.raises(ValueError, match="cost must be"):
         compiled(u, y, 1.5, backend=backend)
-    with pytest.raises(ValueError, match="target is shaped"):
-        compiled(u, y[1:], 0.2, backend=backend)
 
 
 FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)

@@ -294,11 +294,7 @@ _record_loss = bare_apply(_Loss)
 
 @operators.differentiable("differentiable_loss", f"Tensor logits, bool inplace, {TASK}")
 def _hidden_loss(logits: Tensor, inplace: bool, *packed: packing.Argument) -> Tensor:
-    return traced_loss(logits, autograd.without_derivatives(unpack_task(*packed)), inplace)
-
-
-def traced_loss(logits: Tensor, task: Task, inplace: bool) -> Tensor:
-    """What a compiler finds under the operator that Dynamo does not look into."""
+    task = autograd.without_derivatives(unpack_task(*packed))
     writing = _POINTWISE if inplace else _FRESH
     size = logits.numel()  # symbolic where the graph serves many shapes
     if (

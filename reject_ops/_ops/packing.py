@@ -47,12 +47,8 @@ def _constant(value: Any) -> object:
     return guard_scalar(value)
 
 
-def encode(fields: dict[str, object]) -> str:
-    return _encoded(**{name: _constant(value) for name, value in fields.items()})
-
-
 def _packed(record: Columns | Objective, *tensors: float | Tensor | None) -> Packed:
-    text = encode({name: getattr(record, name) for name in record._fields})
+    text = _encoded(**{name: _constant(getattr(record, name)) for name in record._fields})
     return *(value if isinstance(value, Tensor) else None for value in tensors), text
 
 
