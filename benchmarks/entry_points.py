@@ -1,4 +1,4 @@
-"""Every other public entry point, beside its plain PyTorch equivalent or our own eager loss."""
+"""Every other public entry point, beside its plain PyTorch equivalent."""
 
 import argparse
 from pathlib import Path
@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from harness import Report, Step, medians, training_step
-from peers import compiled, plain_loss
+from peers import plain_loss
 from torch import Tensor
 
 import reject_ops as ro
 
-SHAPES = ["1024x32001", "4096x1001", "262144x11", "256x11"]
+SHAPES = ["1024x32001", "256x11"]
 FEATURES = 128
 
 
@@ -21,18 +21,12 @@ def focal(log_p: Tensor) -> Tensor:
 
 def losses(u: Tensor, y: Tensor) -> dict[str, tuple[Step, Step]]:
     """Forward + backward: ours, then what it is compared with."""
-    module, fused, phi = ro.RejectLoss(0.2), compiled(ro.reject_loss), ro.FromLogProb(focal)
+    phi = ro.FromLogProb(focal)
     probs, right = torch.rand(len(u), u.shape[1] - 1).softmax(1), torch.rand(len(u)) < 0.5
     both = torch.stack([y, torch.full_like(y, u.shape[1] - 1)], 1)
     shares, margin_loss = torch.tensor([1, 0.8]), torch.nn.MultiMarginLoss(reduction="none")
 
-    def eager() -> Tensor:
-        return ro.reject_loss(u, y, 0.2)
-
     pairs = {
-        "RejectLoss / eager": (lambda: module(u, y), eager),
-        "compiled / eager": (lambda: fused(u, y, 0.2), eager),
-        "FromLogProb / eager": (lambda: ro.reject_loss(u, y, 0.2, phi=phi), eager),
         "FromLogProb": (
             lambda: ro.reject_loss(u, y, 0.2, phi=phi),
             lambda: (focal(u.log_softmax(1).gather(1, both)) @ shares).mean(),
@@ -63,7 +57,6 @@ def layers(y: Tensor, width: int) -> dict[str, tuple[Step, Step]]:
         torch.randn(width, FEATURES).div(10).requires_grad_(),
         ro.RejectHead(FEATURES, width - 1, 0.2),
     )
-    fused_head = compiled(head)
 
     def plain_head() -> Tensor:
         z = head.linear(x)
@@ -79,7 +72,6 @@ def layers(y: Tensor, width: int) -> dict[str, tuple[Step, Step]]:
             step(lambda: plain_loss("nll" if len(y) < 1000 else "gather", F.linear(x, w), y, 0.2)),
         ),
         "RejectHead": (step(lambda: head(x, y)), step(plain_head)),
-        "RejectHead compiled / eager": (step(lambda: fused_head(x, y)), step(lambda: head(x, y))),
         "RejectHead decisions": (
             lambda: head(x),
             torch.no_grad()(
@@ -128,7 +120,6 @@ def main() -> None:
     torch.manual_seed(0)
     report = Report(args.save)
     for shape in args.shapes:
-        torch.compiler.reset()
         rows, width = map(int, shape.split("x"))
         u, y = torch.randn(rows, width, requires_grad=True), torch.randint(width - 1, (rows,))
         pairs = losses(u, y) | layers(y, width) | decisions(u.detach(), y)
