@@ -164,6 +164,11 @@ class RejectHead(LossSettings, HoldsFit):
             self._store(recipe.fit(model, rows, hidden, goal, self._layout))
 
     @property
+    def has_goal(self) -> bool:
+        """Whether `calibrate` was given a goal, which decisions then follow in place of `cost`."""
+        return bool(self._header().has_goal)
+
+    @property
     def temperature(self) -> float:
         """Divides the logits of decisions and of `confidence`."""
         return self._header().temperature

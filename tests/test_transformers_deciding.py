@@ -158,3 +158,9 @@ def test_a_stopping_criterion_is_no_refusal():
 def test_other_searches_are_refused(option):
     with pytest.raises(ValueError, match="greedy"):
         generate(pair("llama")[1], **prompts("llama"), **option)
+
+
+def test_prompts_padded_on_the_right_are_refused():
+    ids = torch.tensor([[1, 2], [3, 0]])
+    with pytest.raises(ValueError, match="padding_side"):
+        generate(pair("gpt2")[1], ids, attention_mask=ids.ne(0).long(), max_new_tokens=2)

@@ -12,7 +12,14 @@ from safetensors.torch import load_file
 from tiny_models import assert_close, assert_same_decisions, batch, gradients, pair, stock
 
 from reject_ops import FromLogProb
-from reject_ops.transformers import add_rejection, decide, from_pretrained, generate, head_of
+from reject_ops.transformers import (
+    add_rejection,
+    calibrate,
+    decide,
+    from_pretrained,
+    generate,
+    head_of,
+)
 
 IN_A_NEW_PROCESS = """
 import sys, pathlib, torch, transformers
@@ -22,7 +29,7 @@ for folder, (name, inputs, logits, _) in zip(folders, saved):
     plain = getattr(transformers, name).from_pretrained(folder)
     assert torch.equal(plain(**inputs).logits, logits), folder
 assert len(folders) == 4 and "reject_ops" not in sys.modules
-from reject_ops.transformers import decide, from_pretrained
+from reject_ops.transformers import calibrate, decide, from_pretrained
 for folder, (_, inputs, _, decision) in zip(folders, saved):
     found = tuple(decide(from_pretrained(folder), **inputs))
     torch.testing.assert_close(found, decision, rtol=0, atol=0)
@@ -189,3 +196,14 @@ def test_trainer_resumes_an_adapter_with_its_head(tmp_path):
         saving = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1}
         tiny.trainer(model, tmp_path, tiny.examples(name), **saving).train(resume)
     assert_same_decisions(*(decide(model, **batch(name)) for model in models))
+
+
+def test_a_new_cost_warns_that_a_calibrated_goal_still_decides(tmp_path):
+    _, model = pair("gpt2")
+    inputs = batch("gpt2")
+    with pytest.raises(ValueError, match="DataLoader"):
+        calibrate(model, [{name: value[0] for name, value in inputs.items()}], coverage=0.5)
+    calibrate(model, [inputs], coverage=0.5)
+    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="calibrated to a goal"):
+        assert head_of(from_pretrained(tmp_path, cost=0.9)).has_goal

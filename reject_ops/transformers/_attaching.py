@@ -21,7 +21,7 @@ _M = TypeVar("_M", bound=nn.Module)
 
 def _check_model(model: Any) -> None:
     if hasattr(model, HEAD):
-        raise Unsupported("it has a reject head already; head_of(model).cost changes the cost")
+        raise Unsupported("it has a reject head already; head_of(model) returns it")
     if "labels" not in inspect.signature(type(model).forward).parameters:
         raise Unsupported("it takes no labels, so load it with a class that has an output layer")
     problem = getattr(model.config, "problem_type", None)

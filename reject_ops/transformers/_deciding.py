@@ -91,6 +91,8 @@ def calibrate(
         for batch in tqdm(batches, "reading the validation batches", delay=2, leave=False):
             if not isinstance(batch, Mapping) or batch.get("labels") is None:
                 raise ValueError("each batch must be a dict of the model's inputs with 'labels'")
+            if getattr(batch.get("input_ids"), "ndim", 2) < 2:
+                raise ValueError("batches holds single sequences: batch them, as a DataLoader does")
             inputs = {name: value for name, value in batch.items() if name != "groups"}
             _read(model, inputs, rows := _Collecting())
             ids = torch.as_tensor(batch.get("groups", torch.arange(rows.sequences) + sequences))

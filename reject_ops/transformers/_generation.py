@@ -124,6 +124,11 @@ def generate(
                 f"{name}={options[name]!r} does not apply: generation with rejection is greedy, "
                 "and returns a Completion once it has stopped"
             )
+    mask = options.get("attention_mask")
+    if mask is not None and not inner.config.is_encoder_decoder and not mask[:, -1].all():
+        raise ValueError(
+            "the prompts are padded on the right; set the tokenizer's padding_side='left'"
+        )
     if input_ids is not None:
         options["input_ids"] = input_ids
     if "tokenizer" in options and (strings := options.pop("stop_strings", None)):

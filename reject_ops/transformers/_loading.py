@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -134,4 +135,10 @@ def from_pretrained(
         replaced = {"class_weight" if name == "weight" else name for name in given}
         kept = {name: value for name, value in state.items() if name not in replaced}
         head.load_state_dict({k: v for k, v in head.state_dict().items() if k in replaced} | kept)
+        if "cost" in given and head.has_goal:
+            warnings.warn(
+                "the saved head was calibrated to a goal, so cost changes its loss and not its "
+                "decisions. Pass cost to decide or generate, or calibrate again.",
+                stacklevel=2,
+            )
     return model

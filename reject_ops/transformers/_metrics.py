@@ -18,8 +18,9 @@ def decisions_in(predictions: Any) -> tuple[Decision, Tensor]:
             fields, target = candidate
             return Decision(*map(torch.as_tensor, fields)), torch.as_tensor(target)
     raise TypeError(
-        "the predictions hold no decisions. The model must get its labels, which Trainer "
-        "withholds under label_smoothing_factor or compute_loss_func."
+        "the predictions hold no decisions. The data must have labels, and the model must get "
+        "them. Trainer withholds them under compute_loss_func and label_smoothing_factor; for the "
+        "latter, use add_rejection(..., label_smoothing=...)."
     )
 
 

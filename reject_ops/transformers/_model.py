@@ -129,8 +129,8 @@ def rejecting_model(model: nn.Module) -> Any:
         if isinstance(module, Rejecting) and hasattr(module, HEAD):
             return module
     raise TypeError(
-        f"this {type(model).__name__} has no reject head: call add_rejection on it, or load it "
-        "with reject_ops.transformers.from_pretrained"
+        f"this {type(model).__name__} has no reject head: load a saved one with "
+        "reject_ops.transformers.from_pretrained, or call add_rejection for a new one"
     )
 
 
