@@ -46,7 +46,8 @@ def small_tiles(monkeypatch):
 
 @pytest.fixture
 def multiplies(monkeypatch):
-    """The sizes of the matrix products that the chunk loop makes."""
+    """The sizes of the matrix products that the chunk loop makes, on rows that it does not pad."""
+    monkeypatch.setattr(chunks, "caches_shapes", lambda _: False)
     sizes = []
     for name in ("write_product", "add_product"):
         original = getattr(chunks, name)
