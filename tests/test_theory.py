@@ -5,7 +5,6 @@ import torch
 from oracle import PHIS, assert_near
 
 from reject_ops import chow, predict, predict_proba, reject_loss, zero_one_c_risk
-from reject_ops.calibration import minimise
 
 ROWS, CLASSES = 60, 4
 
@@ -24,13 +23,24 @@ def expected_loss(u, posterior, cost, **options):
     return (losses * posterior).sum(1)
 
 
+def minimise(loss, u):
+    options = {"max_iter": 2000, "tolerance_change": 1e-16, "line_search_fn": "strong_wolfe"}
+
+    def closure():
+        value = loss()
+        (u.grad,) = torch.autograd.grad(value, u)
+        return value.detach()
+
+    torch.optim.LBFGS([u], **options).step(closure)
+
+
 def minimiser(posterior, cost, **options):
     u = torch.zeros(ROWS, CLASSES + 1, dtype=torch.float64, requires_grad=True)
     if options.get("phi") == "mae":  # its optimum is at infinity, and long steps land on plateaus
         for _ in range(100):
             u.data -= torch.autograd.grad(expected_loss(u, posterior, cost, **options).sum(), u)[0]
     else:
-        minimise(lambda: expected_loss(u, posterior, cost, **options).sum(), u, 2000, 1e-16)
+        minimise(lambda: expected_loss(u, posterior, cost, **options).sum(), u)
     return u.detach()
 
 
