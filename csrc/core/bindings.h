@@ -10,7 +10,7 @@
 #include <tuple>
 #include <vector>
 
-#include "core/problem.h"
+#include "core/soft_target.h"
 
 namespace reject_ops::bindings {
 
@@ -32,6 +32,13 @@ using ObjectiveArgs =
 using LossesArgs = std::tuple<Address, bool, bool, Address>;
 // address, strides, upstream, divisor, the reject logit's address
 using GradientArgs = std::tuple<Address, Sizes, PerRowArgs, PerRowArgs, Address>;
+// address, dtype, strides in the order of the logits' dimensions
+using OperandArgs = std::tuple<Address, int, Sizes>;
+// labels, weights, slots, ignore_index, columns
+using FewLabelsArgs = std::tuple<Address, Address, int64_t, int64_t, Address>;
+// logits, objective, then probabilities and their gradient, or else few labels
+using SoftArgs = std::tuple<LogitsArgs, ObjectiveArgs, std::optional<OperandArgs>,
+                            std::optional<OperandArgs>, std::optional<FewLabelsArgs>>;
 
 inline void* pointer(Address address) { return reinterpret_cast<void*>(address); }
 
@@ -44,14 +51,15 @@ inline Labels labels(const LabelsArgs& args) {
   return {static_cast<const int64_t*>(pointer(target)), ignore_index, first_class};
 }
 
-// Drops dimensions of size 1 and joins neighbours that are one run under both sets of strides.
-inline Layout layout(const Sizes& shape, size_t class_dim, const Sizes& own, const Sizes& other) {
+// Drops dimensions of size 1 and joins neighbours that are one run under every set of strides.
+template <class... Others>
+Layout layout(const Sizes& shape, size_t class_dim, const Sizes& own, const Others&... others) {
   Layout result{0, {1}, {0}, own.at(class_dim)};
   size_t inner = 0;
   for (size_t d = shape.size(); d-- > 0;) {
     if (d == class_dim || shape[d] == 1) continue;
     auto continues = [&](const Sizes& s) { return s.at(d) == s.at(inner) * shape[inner]; };
-    if (result.dims > 0 && continues(own) && continues(other)) {
+    if (result.dims > 0 && (continues(own) && ... && continues(others))) {
       result.size[result.dims - 1] *= shape[d];
     } else {
       if (result.dims == kMaxRowDims) throw std::invalid_argument("too many row dimensions");
@@ -64,21 +72,33 @@ inline Layout layout(const Sizes& shape, size_t class_dim, const Sizes& own, con
   return result;
 }
 
-inline Logits logits(const LogitsArgs& args, const Sizes& gradient_strides) {
-  const auto& [data, dtype, shape, strides, class_dim, tail, scale, softcap, moment, power] = args;
-  int64_t rows = 1, extent = 1;
+inline int64_t extent(const Sizes& shape, const Sizes& strides) {
+  int64_t result = 1;
   for (size_t d = 0; d < shape.size(); ++d) {
-    if (d != class_dim) rows *= shape[d];
-    extent += (shape[d] - 1) * strides.at(d);
+    if (shape[d] == 0) return 0;  // whatever the strides; the data may be null
+    result += (shape[d] - 1) * strides.at(d);
   }
-  if (rows * shape.at(class_dim) == 0) extent = 0;  // whatever the strides; `data` may be null
-  return {pointer(data),  Dtype(dtype),   layout(shape, class_dim, strides, gradient_strides),
-          extent,         rows,           shape.at(class_dim) - tail,
-          tail,           per_row(scale), softcap,
-          Moment(moment), per_row(power)};
+  return result;
 }
 
-inline Logits logits(const LogitsArgs& args) { return logits(args, std::get<3>(args)); }
+// `others` are the strides of what is read or written beside the logits.
+template <class... Others>
+Logits logits(const LogitsArgs& args, const Others&... others) {
+  const auto& [data, dtype, shape, strides, class_dim, tail, scale, softcap, moment, power] = args;
+  int64_t rows = 1;
+  for (size_t d = 0; d < shape.size(); ++d) rows *= d == class_dim ? 1 : shape[d];
+  return {pointer(data),
+          Dtype(dtype),
+          layout(shape, class_dim, strides, others...),
+          extent(shape, strides),
+          rows,
+          shape.at(class_dim) - tail,
+          tail,
+          per_row(scale),
+          softcap,
+          Moment(moment),
+          per_row(power)};
+}
 
 inline Objective objective(const ObjectiveArgs& args) {
   const auto& [phi, classes, smoothing, cost, q, reject_logit, class_weight, anchor, power] = args;
@@ -98,14 +118,49 @@ inline Losses losses(const LossesArgs& args) {
   return {pointer(loss), each, mean, pointer(divisor)};
 }
 
-inline Gradient gradient(const GradientArgs& args, const LogitsArgs& input) {
+template <class... Others>
+Gradient gradient(const GradientArgs& args, const LogitsArgs& input, const Others&... others) {
   const auto& [data, strides, upstream, divisor, reject_logit] = args;
   return {pointer(data),
-          layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input)),
+          layout(std::get<2>(input), std::get<4>(input), strides, std::get<3>(input), others...),
           per_row(upstream), per_row(divisor), pointer(reject_logit)};
 }
 
-// `Backend` is built from its Args and has reduce, forward and expand.
+inline std::pair<SoftProblem, Gradient> soft_problem(const SoftArgs& args,
+                                                     const std::optional<GradientArgs>& out) {
+  const auto& [input, goal, given, d_given, few] = args;
+  const Sizes& own = std::get<3>(input);
+  const Sizes& written = out ? std::get<1>(*out) : own;
+  const Sizes& target = given ? std::get<2>(*given) : own;
+  const Sizes& d_target = d_given ? std::get<2>(*d_given) : own;
+  SoftProblem problem{logits(input, written, target, d_target), objective(goal), {}, {}};
+
+  if (few) {
+    const auto& [labels, weights, slots, ignore_index, columns] = *few;
+    problem.few = {static_cast<const int64_t*>(pointer(labels)),
+                   pointer(weights),
+                   problem.logits.rows,
+                   slots,
+                   ignore_index,
+                   static_cast<int64_t*>(pointer(columns))};
+  } else {
+    const size_t dim = std::get<4>(input);
+    Sizes shape = std::get<2>(input);
+    shape.at(dim) = problem.logits.classes;
+    auto operand = [&](const OperandArgs& each) {
+      const auto& [data, dtype, strides] = each;
+      return Operand{pointer(data), Dtype(dtype),
+                     layout(shape, dim, strides, own, written, target, d_target),
+                     extent(shape, strides)};
+    };
+    problem.probabilities = {operand(given.value()), d_given ? operand(*d_given) : Operand{}, 1, 0};
+    problem.smooth_the_target();
+  }
+  return {problem, out ? gradient(*out, input, target, d_target) : Gradient{}};
+}
+
+// `Backend` is built from its Args and has reduce, forward and expand, the last two also for soft
+// targets.
 template <class Backend>
 void define(py::module_& module) {
   using Args = typename Backend::Args;
@@ -138,6 +193,26 @@ void define(py::module_& module) {
         Logits in = logits(input, std::get<1>(out));
         Backend(backend).expand(in, labels(target), {pointer(table), in.rows},
                                 gradient(out, input));
+      },
+      Unlocked());
+
+  // With `out`, forward makes the gradient too. Its divisor is then that of `sums`.
+  module.def(
+      "soft_forward",
+      [](const Args& backend, const SoftArgs& args, Address table, const LossesArgs& sums,
+         const std::optional<GradientArgs>& out) {
+        auto [problem, early] = soft_problem(args, out);
+        early.divisor = {losses(sums).divisor, 0, 0};
+        return Backend(backend).soft_forward(problem, {pointer(table), problem.logits.rows},
+                                             losses(sums), early);
+      },
+      Unlocked());
+
+  module.def(
+      "soft_expand",
+      [](const Args& backend, const SoftArgs& args, Address table, const GradientArgs& out) {
+        const auto [problem, written] = soft_problem(args, out);
+        Backend(backend).soft_expand(problem, {pointer(table), problem.logits.rows}, written);
       },
       Unlocked());
 }

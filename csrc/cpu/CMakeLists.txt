@@ -8,7 +8,7 @@ else()
 endif()
 
 function(add_instruction_set name)
-  add_library(cpu_${name} OBJECT kernels.cpp)
+  add_library(cpu_${name} OBJECT kernels.cpp soft_kernels.cpp)
   target_compile_definitions(cpu_${name} PRIVATE REJECT_OPS_ISA=${name})
   # Fused multiply-add, and no promise about floating-point traps. NaN and inf keep their meaning.
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})

@@ -16,7 +16,12 @@
 namespace reject_ops::cpu {
 namespace {
 
-using NamedKernels = std::vector<std::pair<std::string, const Kernels*>>;
+struct InstructionSet {
+  std::string name;
+  const Kernels& kernels;
+  const SoftKernels& soft;
+};
+using NamedKernels = std::vector<InstructionSet>;
 
 const NamedKernels& usable_kernels() {
   static const NamedKernels usable = [] {
@@ -24,17 +29,17 @@ const NamedKernels& usable_kernels() {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      found.emplace_back("avx512", &avx512);
+      found.push_back({"avx512", avx512, soft::avx512});
     }
     // Every processor with AVX2 and FMA has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.emplace_back("avx2", &avx2);
+      found.push_back({"avx2", avx2, soft::avx2});
     }
 #endif
 #if defined(__ARM_NEON)
-    found.emplace_back("neon", &baseline);
+    found.push_back({"neon", baseline, soft::baseline});
 #else
-    found.emplace_back("baseline", &baseline);
+    found.push_back({"baseline", baseline, soft::baseline});
 #endif
     return found;
   }();
@@ -97,12 +102,21 @@ bool finish(const Losses& losses, Dtype dtype, const Totals& sum) {
   return sum.valid;
 }
 
+int64_t counted_rows(const FewLabels& few) {
+  int64_t count = 0;
+  for (const int64_t* row = few.labels; row < few.labels + few.rows * few.slots; row += few.slots) {
+    count +=
+        std::any_of(row, row + few.slots, [&](int64_t label) { return label != few.ignore_index; });
+  }
+  return count;
+}
+
 // Room for the sums of each part of `rows` rows from `first`.
 class Parts {
  public:
-  Parts(const Logits& logits, int64_t count, int64_t first, int64_t rows)
-      : scratch_(count > 1 ? count * kLabel * rows : 0),
-        bytes_(kLabel * rows * (logits.dtype == Dtype::kFloat64 ? 8 : 4)),
+  Parts(const Logits& logits, int64_t count, int64_t first, int64_t rows, int64_t fields = kLabel)
+      : scratch_(count > 1 ? count * fields * rows : 0),
+        bytes_(fields * rows * (logits.dtype == Dtype::kFloat64 ? 8 : 4)),
         first_(first),
         rows_(rows) {}
 
@@ -144,6 +158,11 @@ class Backend::Plan {
 
   int threads(int available) const { return elements_ < kParallelElements ? 1 : available; }
 
+  // Whether whole tiles would leave threads idle, so that they should share the parts of each.
+  bool shares_rows(int threads) const {
+    return parts > 1 && tiles % threads && tiles < 8 * threads;
+  }
+
   int64_t tiles, parts, part_width;
 
  private:
@@ -155,12 +174,14 @@ class Backend::Plan {
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const auto& entry : usable_kernels()) names.push_back(entry.first);
+  for (const auto& entry : usable_kernels()) names.push_back(entry.name);
   return names;
 }
 
 Backend::Backend(const Args& args)
-    : threads_(std::get<0>(args)), kernels_(*usable_kernels().at(std::get<1>(args)).second) {}
+    : threads_(std::get<0>(args)),
+      kernels_(usable_kernels().at(std::get<1>(args)).kernels),
+      soft_(usable_kernels().at(std::get<1>(args)).soft) {}
 
 // Fills the table for a tile, from the logits or from the sums of its parts.
 void Backend::complete(const Plan& plan, const Logits& logits, const Labels& labels,
@@ -216,7 +237,7 @@ bool Backend::one_read(const Logits& logits, const Labels& labels, const Objecti
   losses.divisor = divisor;
   gradient.divisor = {losses.mean ? divisor : nullptr, 0, 1};
 
-  if (plan.parts > 1 && plan.tiles % threads && plan.tiles < 8 * threads) {  // threads share rows
+  if (plan.shares_rows(threads)) {
     std::vector<double> fields((kTail + 1) * logits.rows);
     const Table table{fields.data(), logits.rows};
     if (!forward(&logits, labels, table, logits.dtype, objective, losses)) return false;
@@ -249,6 +270,71 @@ bool Backend::one_read(const Logits& logits, const Labels& labels, const Objecti
                   }
                   return totals;
                 }));
+}
+
+bool Backend::soft_forward(const SoftProblem& problem, const Table& table, const Losses& losses,
+                           const Gradient& gradient) const {
+  const Logits& logits = problem.logits;
+  const bool few = problem.has_few_labels();
+  const Labels pivots = problem.few.pivots();
+  const Plan plan(logits.layout, logits.rows, logits.classes);
+  const int threads = plan.threads(threads_);
+  Parts parts(logits, plan.parts, 0, logits.rows, few ? int{kLabel} : kProbabilityFields);
+  std::atomic<bool> valid{true};
+
+  auto pick = [&](int64_t index) {
+    if (few && !soft_.pick(problem, plan.tile(index), table)) valid = false;
+  };
+  auto reduce_part = [&](int64_t index, int64_t part) {
+    const Table sums = plan.parts > 1 ? parts[part] : table;
+    if (few) return kernels_.reduce(logits, pivots, plan.tile(index, part), sums);
+    if (!soft_.reduce(problem, plan.tile(index, part), sums)) valid = false;
+  };
+  auto phi = [&](int64_t index) {
+    const Tile tile = plan.tile(index);
+    if (few && plan.parts > 1) kernels_.merge(logits, tile, parts[0], plan.part_width, table);
+    if (few) kernels_.pick(logits, pivots, tile, table);
+    if (!few) soft_.merge(problem, tile, parts[0], plan.part_width, table);
+    return soft_.phi(problem, tile, table, losses.per_row ? losses.data : nullptr);
+  };
+
+  if (plan.shares_rows(threads)) {
+    parallel_for(1, plan.tiles, pick);
+    parallel_for(threads, plan.tiles * plan.parts,
+                 [&](int64_t task) { reduce_part(task / plan.parts, task % plan.parts); });
+    if (!finish(losses, logits.dtype, total(1, plan.tiles, phi)) || !valid) return false;
+    if (gradient.data) soft_expand(problem, table, gradient);
+    return true;
+  }
+  if (gradient.data) {  // the divisor is needed before any loss is known
+    const int64_t counted = few && losses.mean ? counted_rows(problem.few) : logits.rows;
+    finish(losses, logits.dtype, {0, double(counted), true});
+  }
+  const Totals sum = total(threads, plan.tiles, [&](int64_t index) {
+    pick(index);
+    for (int64_t part = 0; part < plan.parts; ++part) reduce_part(index, part);
+    const Totals totals = phi(index);
+    for (int64_t part = plan.parts; gradient.data && totals.valid && part-- > 0;) {
+      soft_expand(problem, plan.tile(index, part), table, gradient);
+    }
+    return totals;
+  });
+  return finish(losses, logits.dtype, sum) && valid;
+}
+
+void Backend::soft_expand(const SoftProblem& problem, const Tile& tile, const Table& table,
+                          const Gradient& gradient) const {
+  if (!problem.has_few_labels()) return soft_.expand(problem, tile, table, gradient);
+  kernels_.expand(problem.logits, problem.few.pivots(), tile, table, gradient);
+  soft_.put(problem, tile, table, gradient);
+}
+
+void Backend::soft_expand(const SoftProblem& problem, const Table& table,
+                          const Gradient& gradient) const {
+  const Plan plan(problem.logits.layout, problem.logits.rows, problem.logits.classes);
+  parallel_for(plan.threads(threads_), plan.tiles * plan.parts, [&](int64_t task) {
+    soft_expand(problem, plan.tile(task / plan.parts, task % plan.parts), table, gradient);
+  });
 }
 
 bool Backend::decide(const Logits& logits, const PerRow& reject, Rule rule,

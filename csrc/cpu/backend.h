@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/soft_kernels.h"
 
 namespace reject_ops::cpu {
 
@@ -40,6 +41,10 @@ class Backend {
   // Forward and, if the gradient has data, expand, while each tile is in cache. It gives their
   // bits, and needs no table or divisor.
   bool one_read(const Logits&, const Labels&, const Objective&, Losses, Gradient) const;
+  // Forward and expand for a soft target. If its gradient has data, forward is one_read, but it
+  // still fills the table and the divisor, which must be the gradient's.
+  bool soft_forward(const SoftProblem&, const Table&, const Losses&, const Gradient&) const;
+  void soft_expand(const SoftProblem&, const Table&, const Gradient&) const;
   // The reject entry is the tail's largest or, where there is no tail, `reject`. False when Chow's
   // rule meets a row that may not hold probabilities.
   bool decide(const Logits&, const PerRow& reject, Rule, const Decisions&) const;
@@ -63,9 +68,11 @@ class Backend {
                 const Table&) const;
   template <class Then>
   Totals reduce(const Logits&, const Labels&, const Table&, Then) const;
+  void soft_expand(const SoftProblem&, const Tile&, const Table&, const Gradient&) const;
 
   int threads_;
   const Kernels& kernels_;
+  const SoftKernels& soft_;
 };
 
 }  // namespace reject_ops::cpu

@@ -4,7 +4,9 @@
 #include <stdexcept>
 
 #include "cuda/expand.cuh"
+#include "cuda/few_labels.cuh"
 #include "cuda/loss.cuh"
+#include "cuda/probabilities.cuh"
 
 namespace reject_ops::cuda {
 namespace {
@@ -70,6 +72,13 @@ void with_kernel(const Logits& logits, const Plan& plan, Body body) {
   });
 }
 
+// A group of threads for the slots of each row.
+Shape slots_shape(const FewLabels& few) {
+  if (few.slots > INT32_MAX - kThreads)
+    throw std::length_error("reject_ops: too many labels a row");
+  return {group_bits(few.slots), int(few.slots)};
+}
+
 }  // namespace
 
 std::string probe(int device) { return obstacle(sum_blocks<float>, device); }
@@ -100,15 +109,21 @@ void Backend::reduce(const Logits& logits, const Labels& labels, const Table& ta
   });
 }
 
+template <class C, class Kernel, class... Inputs>
+void Backend::sum_losses(Kernel phi, const Table& table, const Losses& losses,
+                         Inputs... inputs) const {
+  const int blocks = int(std::clamp<int64_t>(table.rows / (2 * kThreads), 1, kBlocksToFill));
+  Sums* of_block = blocks > 1 ? allocate<Sums>(blocks) : nullptr;
+  launch(phi, blocks, 1, kThreads, stream_, inputs..., table, losses, of_block);
+  if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, stream_, of_block, blocks, losses);
+}
+
 bool Backend::forward(const Logits* logits, const Labels& labels, const Table& table, Dtype dtype,
                       const Objective& objective, const Losses& losses) const {
   if (logits) reduce(*logits, labels, table);
   with_compute_type(dtype, [&](auto compute) {
     using C = decltype(compute);
-    const int blocks = int(std::clamp<int64_t>(table.rows / (2 * kThreads), 1, kBlocksToFill));
-    Sums* of_block = blocks > 1 ? allocate<Sums>(blocks) : nullptr;
-    launch(apply_phi<C>, blocks, 1, kThreads, stream_, objective, labels, table, losses, of_block);
-    if (of_block) launch(sum_blocks<C>, 1, 1, kThreads, stream_, of_block, blocks, losses);
+    sum_losses<C>(apply_phi<C>, table, losses, objective, labels);
   });
   return true;
 }
@@ -120,6 +135,67 @@ void Backend::expand(const Logits& logits, const Labels& labels, const Table& ta
   with_kernel<true>(logits, plan, [&](auto stored, auto tag, auto packed) {
     launch(expand_rows<decltype(stored), decltype(tag)::value, decltype(packed)::value>,
            plan.blocks, plan.parts, kThreads, stream_, logits, labels, plan.shape, table, gradient);
+  });
+}
+
+template <class C>
+void Backend::soft_reduce(const SoftProblem& problem, const Table& table) const {
+  const Logits& logits = problem.logits;
+  if (logits.rows == 0) return;
+  if (problem.has_few_labels()) {
+    const Shape shape = slots_shape(problem.few);
+    launch(pick_labels<C>, blocks_for(logits.rows, shape.group_bits), 1, kThreads, stream_, logits,
+           problem.few, problem.objective, shape, table);
+    return reduce(logits, problem.few.pivots(), table);
+  }
+  const Plan plan = plan_for(logits, logits.layout);
+  Table parts = table;
+  if (plan.parts > 1) parts.data = allocate<C>(logits.rows * plan.parts * kProbabilityFields);
+  with_differentiable_moment(logits.moment, [&](auto tag) {
+    constexpr Moment moment = decltype(tag)::value;
+    launch(reduce_probabilities<C, moment>, plan.blocks, plan.parts, kThreads, stream_, logits,
+           problem.probabilities, problem.objective, plan.shape, plan.packed, parts, table);
+    if (plan.parts == 1) return;
+    const Shape merging{group_bits(plan.parts / 2), plan.shape.width};
+    launch(merge_soft_parts<C, moment>, blocks_for(logits.rows, merging.group_bits), 1, kThreads,
+           stream_, logits.classes, problem.objective, merging, parts, table);
+  });
+}
+
+bool Backend::soft_forward(const SoftProblem& problem, const Table& table, const Losses& losses,
+                           const Gradient& gradient) const {
+  with_compute_type(problem.logits.dtype, [&](auto compute) {
+    using C = decltype(compute);
+    soft_reduce<C>(problem, table);
+    sum_losses<C>(apply_soft_phi<C>, table, losses, problem.logits, problem.few, problem.objective);
+  });
+  if (gradient.data) soft_expand(problem, table, gradient);
+  return true;
+}
+
+void Backend::soft_expand(const SoftProblem& problem, const Table& table,
+                          const Gradient& gradient) const {
+  const Logits& logits = problem.logits;
+  if (logits.rows == 0) return;
+  with_compute_type(logits.dtype, [&](auto compute) {
+    using C = decltype(compute);
+    if (problem.has_few_labels()) {
+      expand(logits, problem.few.pivots(), table, gradient);
+      const Shape shape = slots_shape(problem.few);
+      return launch(put_labels<C>, blocks_for(logits.rows, shape.group_bits), 1, kThreads, stream_,
+                    logits, problem.few, shape, table, gradient);
+    }
+    auto run = [&](auto kernel, const Layout& out) {
+      const Plan plan = plan_for(logits, out);
+      launch(kernel, plan.blocks, plan.parts, kThreads, stream_, logits, problem.probabilities,
+             problem.objective, plan.shape, plan.packed, table, gradient);
+    };
+    if (const Operand& out = problem.probabilities.gradient; out.data)
+      run(expand_to_probabilities<C>, out.layout);
+    if (!gradient.data && !gradient.reject_logit) return;
+    with_differentiable_moment(logits.moment, [&](auto tag) {
+      run(expand_probabilities<C, decltype(tag)::value>, gradient.layout);
+    });
   });
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <tuple>
 
-#include "core/problem.h"
+#include "core/soft_target.h"
 
 namespace reject_ops::cuda {
 
@@ -25,7 +25,15 @@ class Backend {
                const Losses&) const;
   void expand(const Logits&, const Labels&, const Table&, const Gradient&) const;
 
+  // The same two for a soft target. Forward goes on to expand, if the gradient has data.
+  bool soft_forward(const SoftProblem&, const Table&, const Losses&, const Gradient&) const;
+  void soft_expand(const SoftProblem&, const Table&, const Gradient&) const;
+
  private:
+  template <class C, class Kernel, class... Inputs>
+  void sum_losses(Kernel, const Table&, const Losses&, Inputs...) const;
+  template <class C>
+  void soft_reduce(const SoftProblem&, const Table&) const;
   template <class T>
   T* allocate(int64_t count) const;
 

@@ -78,6 +78,9 @@ struct Pack {
     }
   }
 
+  // For a type of whole words.
+  __device__ void set(int j, Stored value) { memcpy(word + j * 4 / kSize, &value, sizeof value); }
+
   // The rounded results of `function` on each logit.
   template <class Function>
   __device__ __forceinline__ Pack map(Function function) const {
@@ -87,8 +90,7 @@ struct Pack {
       if constexpr (kSize == 8) {
         result.word[j / 2] = narrow_pair(function(at(j)), function(at(j + 1)), Stored{});
       } else {
-        const Stored value = function(at(j));
-        memcpy(result.word + j * 4 / kSize, &value, sizeof value);
+        result.set(j, function(at(j)));
       }
     }
     return result;

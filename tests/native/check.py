@@ -18,6 +18,7 @@ import pybind11
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 CSRC, BUILD = ROOT / "csrc", ROOT / "build" / "native"
+CPU_KERNELS = [CSRC / "cpu" / name for name in ("kernels.cpp", "soft_kernels.cpp")]
 KERNEL_TESTS = [
     f"tests/test_{name}.py"
     for name in (
@@ -30,6 +31,7 @@ KERNEL_TESTS = [
         "routes",
         "sampled",
         "deciding_passes",
+        "soft_kernels",
     )
 ]
 CMAKE = [
@@ -180,7 +182,7 @@ def older_x86():
 
 def neon():
     """Built without OpenMP, so this covers that build too."""
-    sources = [HERE / "standalone.cpp", CSRC / "cpu" / "backend.cpp", CSRC / "cpu" / "kernels.cpp"]
+    sources = [HERE / "standalone.cpp", CSRC / "cpu" / "backend.cpp", *CPU_KERNELS]
     flags = [*STRICT, "-O2", "-static", "-DREJECT_OPS_ISA=baseline"]
     run("aarch64-linux-gnu-g++", *flags, *sources, "-o", BUILD / "neon")
     run("qemu-aarch64", BUILD / "neon")
@@ -193,7 +195,7 @@ def clang():
     check = ["clang++", *STRICT, "-fsyntax-only", "-DREJECT_OPS_ISA=baseline"]
     run(*check, *includes, *(CSRC / "cpu").glob("*.cpp"), CSRC / "cuda" / "module.cpp")
     for level in ("x86-64-v3", "x86-64-v4"):
-        run(*check, f"-march={level}", CSRC / "cpu" / "kernels.cpp")
+        run(*check, f"-march={level}", *CPU_KERNELS)
 
 
 CHECKS = {
