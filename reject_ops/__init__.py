@@ -1,13 +1,14 @@
 """Fused PyTorch losses for classifiers that may refuse to answer."""
 
 from ._core.decision import Decision
+from ._core.labels import WeightedLabels
 from ._core.objective import FromLogProb
 from ._core.statistics import RowStatistics
 from .calibration import fit_offset, fit_temperature
 from .decisions import Deferral, chow, predict, predict_deferral, predict_proba
 from .functional import defer_loss, reject_loss, row_statistics
 from .head import RejectHead
-from .linear import linear_predict, linear_reject_loss
+from .linear import linear_defer_loss, linear_predict, linear_reject_loss, linear_row_statistics
 from .metrics import (
     ClassReport,
     Report,
@@ -39,6 +40,7 @@ __all__ = [
     "Report",
     "RiskCoverage",
     "RowStatistics",
+    "WeightedLabels",
     "accepted_error",
     "chow",
     "class_coverage",
@@ -47,8 +49,10 @@ __all__ = [
     "error_auroc",
     "fit_offset",
     "fit_temperature",
+    "linear_defer_loss",
     "linear_predict",
     "linear_reject_loss",
+    "linear_row_statistics",
     "predict",
     "predict_deferral",
     "predict_proba",

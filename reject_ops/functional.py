@@ -1,7 +1,10 @@
 """The losses on logits."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from ._core.labels import Target
 from ._core.objective import ODDS, UNANCHORED, LossOptions, Phi
 from ._core.statistics import RowStatistics
 from ._ops import deferral, losses, sources
@@ -10,7 +13,7 @@ from ._ops.agreement import errors_shared
 
 def reject_loss(
     input: Tensor,
-    target: Tensor,
+    target: Target,
     cost: float | Tensor,
     *,
     phi: Phi = "ce",
@@ -30,8 +33,8 @@ def reject_loss(
     Args:
         input: Logits, with K classes and then the reject logit along `dim`. A DTensor may be
             sharded along `dim`.
-        target: Class indices in [0, K), shaped like `input` without `dim`; or probabilities,
-            with K entries along `dim`.
+        target: Class indices in [0, K), shaped like `input` without `dim`; probabilities, with K
+            entries along `dim`; or `WeightedLabels`, with a few.
         cost: The cost of rejecting, in [0, 1], where a wrong answer costs 1. A tensor broadcasts
             to the rows.
         phi: "ce", "gce", "mae", "squared", "least_squares", a `FromLogProb`, or any callable
@@ -90,6 +93,9 @@ def defer_loss(
     target: Tensor,
     expert: Tensor,
     *,
+    phi: Phi = "ce",
+    q: float | Tensor | None = None,
+    consult_cost: float | Sequence[float] | Tensor = 0.0,
     alpha: float = 1.0,
     dim: int = 1,
     weight: Tensor | None = None,
@@ -97,20 +103,25 @@ def defer_loss(
     reduction: str = "mean",
     backend: str = "auto",
 ) -> Tensor:
-    """Learning to defer (Mozannar and Sontag, 2020), to one expert or several.
+    """Learning to defer: to one expert (Mozannar and Sontag, 2020), or to several (Verma, Barrejón
+    and Nalisnick, 2023).
 
-        -(alpha if any expert is right, else 1) log p_y - Σ_j [expert j is right] log p_(K + j)
+        (alpha if any expert is right, else 1) Φ(u, y) + Σ_j [expert j is right] Φ(u, K + j)
 
     Args:
         input: Logits, with K classes and then one logit for each expert along `dim`.
         target: Class indices.
         expert: The experts' answers: shaped like `target` for one, with a last dimension of J for
-            several. A bool tensor says instead whether each was right.
+            several. A bool tensor says instead whether each was right, and a floating-point one
+            gives the probability of that.
+        consult_cost: What asking an expert costs beside their errors, in [0, 1]: one number, one
+            for each expert, or a tensor that broadcasts to `expert`. It needs a built-in `phi`.
         alpha: The weight of the class term where an expert is right. Below 1, the model spends
             less of itself on those examples; only 1 is consistent.
-        dim, weight, ignore_index, reduction, backend: As in `reject_loss`.
+        phi, q, dim, weight, ignore_index, reduction, backend: As in `reject_loss`.
     """
-    options = LossOptions("ce", None, weight, ignore_index, reduction, 0.0, backend)
+    options = LossOptions(phi, q, weight, ignore_index, reduction, 0.0, backend)
     with errors_shared(input):
-        call = deferral.check(sources.from_logits(input, dim), target, expert, alpha, options)
+        source = sources.from_logits(input, dim)
+        call = deferral.check(source, target, expert, alpha, consult_cost, options)
     return deferral.loss(call)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ._core import arguments, ranges
 from ._core.decision import Decision, decide
+from ._core.labels import Target
 from ._core.objective import CHOW, UNANCHORED
 from ._core.rows import without_ignored
 from ._core.summary import Summary
@@ -96,7 +97,7 @@ class RejectHead(LossSettings, HoldsFit):
     def forward(
         self,
         input: Tensor,
-        target: Tensor | None = None,
+        target: Target | None = None,
         cost: float | Tensor | None = None,
         *,
         return_decision: bool = False,
@@ -211,6 +212,7 @@ class RejectHead(LossSettings, HoldsFit):
             self.softcap,
             self.scratch_bytes,
             self.gradient_samples,
+            self.backend,
         )
 
     def _reject_logit(self, input: Tensor, cost: float | Tensor, weight: float = 1) -> Tensor:
@@ -223,17 +225,16 @@ class RejectHead(LossSettings, HoldsFit):
         return term.to(anchor.dtype) * (weight * self.in_features**-0.5) + anchor
 
     def _loss(
-        self, input: Tensor, target: Tensor, given: float | Tensor | None, decides: bool
+        self, input: Tensor, target: Target, given: float | Tensor | None, decides: bool
     ) -> Tensor | tuple[Tensor, Decision]:
         layer, cost = self._class_layer(), self.cost if given is None else given
         with layer.checks(input):
-            arguments.check_tensor("target", target)
-            if not target.is_floating_point():
-                target = arguments.class_indices(target, tuple(input.shape[:-1]), input.device)
-                input = without_ignored(input, target, self.ignore_index)
+            labels = arguments.row_labels(target, tuple(input.shape[:-1]), input, self.ignore_index)
+            if labels is not None:
+                input = without_ignored(input, labels, self.ignore_index)
                 if isinstance(cost, Tensor) and cost.dim():
-                    cost = arguments.row_fractions("cost", cost, tuple(target.shape), input)
-                    cost = torch.where(target == self.ignore_index, 0, cost)
+                    cost = arguments.row_fractions("cost", cost, tuple(labels.shape), input)
+                    cost = torch.where(labels == self.ignore_index, 0, cost)
         with layer.source(input) as source:
             # GCE and MAE would trade the term against overconfidence, so they leave it at 0.
             reject = self._reject_logit(input, cost, weight=self.phi not in ("gce", "mae"))

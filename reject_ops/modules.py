@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ._core import arguments
 from ._core.dtypes import in_compute_type
+from ._core.labels import Target
 from ._core.objective import LossOptions, Phi
 from ._core.torch_internals import KeepsBufferDtypes
 from .functional import reject_loss
@@ -79,7 +80,7 @@ class RejectLoss(LossSettings):
     def forward(
         self,
         input: Tensor,
-        target: Tensor,
+        target: Target,
         cost: float | Tensor | None = None,
         reject_logit: Tensor | None = None,
     ) -> Tensor:

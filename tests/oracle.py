@@ -1,6 +1,8 @@
 """The formula in float64, written apart from the package, and comparisons with it."""
 
+import contextlib
 import functools
+import itertools
 import math
 import random
 import subprocess
@@ -212,3 +214,34 @@ def check_linear(
 def run_python(code, **options):
     command = [sys.executable, "-c", code]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def assert_same_with_gradient(got, want, *leaves, tolerance=None):
+    assert_near(got, want, tolerance)
+    upstream = torch.randn(want.shape)
+    found = (torch.autograd.grad(v, leaves, upstream.to(v), retain_graph=True) for v in (got, want))
+    for pair in zip(*found, strict=True):
+        assert_near(*pair, tolerance)
+
+
+def mixed(one_label, labels, weights, reduction="mean"):
+    """The loss of weighted labels, (..., M), from `one_label(target)`, which is unreduced."""
+    counted = labels != -100
+    weights = torch.where(counted, weights, 0)
+    losses = sum(
+        w * one_label(y) for y, w in zip(labels.unbind(-1), weights.unbind(-1), strict=True)
+    )
+    if reduction == "none":
+        return losses
+    return losses.sum() / (counted.any(-1).sum() if reduction == "mean" else 1)
+
+
+@contextlib.contextmanager
+def peak_bytes():
+    """Gives a list, which on leaving holds the most that PyTorch allocated on the CPU at once."""
+    found = []
+    with torch.profiler.profile(profile_memory=True) as profile:
+        yield found
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    found.append(max(itertools.accumulate(sizes)))

@@ -1,30 +1,31 @@
-"""Losses of the user's own, probability targets, row statistics and deferral."""
+"""Losses of the user's own, probability targets and row statistics."""
 
 import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import INF, NAN, PHIS, REDUCTIONS, assert_near, check, problem
+from oracle import (
+    INF,
+    NAN,
+    PHIS,
+    REDUCTIONS,
+    assert_near,
+    assert_same_with_gradient,
+    check,
+    problem,
+)
 from torch import nn
 
 from reject_ops import (
     FromLogProb,
-    defer_loss,
     linear_reject_loss,
-    predict_deferral,
+    linear_row_statistics,
     reject_loss,
     row_statistics,
 )
+from reject_ops._kernels import chunks
 
 FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)
-
-
-def assert_same_with_gradient(got, want, *leaves):
-    assert_near(got, want)
-    upstream = torch.randn(want.shape)
-    found = (torch.autograd.grad(v, leaves, upstream.to(v), retain_graph=True) for v in (got, want))
-    for pair in zip(*found, strict=True):
-        assert_near(*pair)
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES)
@@ -111,26 +112,30 @@ def test_row_statistics(backend, tail):
     assert backend.ran("reduce", "expand")
 
 
-@pytest.mark.parametrize("experts", [1, 3])
-@pytest.mark.parametrize("alpha", [1.0, 0.3, 0.0])
-def test_deferral(backend, experts, alpha):
-    u, y = torch.randn(40, 3 + experts, requires_grad=True), torch.randint(3, (40,))
-    answers, y[0] = torch.randint(3, (40, experts)), -100
-    right, log_p = answers == y[:, None], u.double().log_softmax(1)
-    share = torch.where(right.any(1), alpha, 1.0) * (y >= 0)
-    want = (-share * log_p[range(40), y.clamp(min=0)] - (right * log_p[:, 3:]).sum(1)).sum() / 39
-    for expert in (answers.squeeze(1), right):
-        placed = (t.to(backend.device) for t in (u, y, expert))
-        assert_same_with_gradient(defer_loss(*placed, alpha=alpha, backend=backend.name), want, u)
-    assert backend.ran("expand")
-    if (experts, alpha) == (1, 1):
-        assert_near(reject_loss(u, y, ~right[:, 0]), want)
+@pytest.mark.parametrize("tail", [0, 1, 3, 20])
+@pytest.mark.parametrize("moment", [None, "exp_squared", "sum"])
+def test_row_statistics_of_a_layer(default_backend, monkeypatch, tail, moment):
+    monkeypatch.setattr(chunks, "CPU_TILING", chunks.CPU_TILING._replace(classes=8))
+    x, w, b = (torch.randn(*shape, requires_grad=True) for shape in ((3, 7, 5), (33, 5), (33,)))
+    y, scale = torch.randint(33 - tail, (3, 7)), torch.tensor(0.7, requires_grad=True)
+    y[0, 0] = -100
+
+    def loss(row):
+        extra = row.extra * (2 * row.shift).exp() if moment == "exp_squared" else row.extra
+        extra = extra + (33 - tail) * row.shift if moment == "sum" else extra
+        return row.log_probs().sum(0) + row.logsumexp().square() + extra / 10
+
+    options = {"tail": tail, "moment": moment}
+    z = oracle.linear_logits(x, w, b, scale, 2.0)
+    want = loss(row_statistics(z, y, dim=-1, backend="reference", **options))
+    x_, w_, b_, y_ = (t.to(default_backend.device) for t in (x, w, b, y))
+    options |= {"linear_bias": b_, "logit_scale": scale, "softcap": 2.0, "scratch_bytes": 4000}
+    got = loss(linear_row_statistics(x_, w_, y_, backend=default_backend.name, **options))
+    assert_same_with_gradient(got, want, x, w, b, scale)
+    assert default_backend.ran("reduce", "expand")
 
 
-@pytest.mark.parametrize("rows", [5, 5000])
-def test_deferral_decisions(rows):
-    u = torch.randn(rows, 7)
-    decision, expert = predict_deferral(u, experts=3)
-    assert torch.equal(decision.rejected, u.argmax(1) >= 4)
-    assert torch.equal(decision.label, u[:, :4].argmax(1))
-    assert torch.equal(expert, u[:, 4:].argmax(1))
+def test_the_logsumexp_of_a_layer_needs_no_target():
+    x, w = torch.randn(6, 4, requires_grad=True), torch.randn(9, 4, requires_grad=True)
+    want = oracle.linear_logits(x, w).logsumexp(1)
+    assert_same_with_gradient(linear_row_statistics(x, w).logsumexp(), want, x, w)

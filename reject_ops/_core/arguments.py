@@ -9,7 +9,8 @@ from torch import Tensor
 
 from . import ranges
 from .dtypes import FLOATS, compute_dtype, in_compute_type
-from .objective import PHIS, UNANCHORED, LossOptions, Objective, Phi
+from .labels import Target, WeightedLabels, heaviest
+from .objective import PHIS, UNANCHORED, FromLogProb, LossOptions, Objective, Phi
 from .torch_internals import is_transformed
 from .tracing import varies_when_compiled, whole
 
@@ -98,6 +99,58 @@ def targets(target: Tensor, rows: tuple[int, ...], dim: int, classes: int, like:
     return target.movedim(dim, -1)
 
 
+def check_probabilities(objective: Objective) -> None:
+    """That these options apply to probability targets."""
+    if objective.ignore_index >= 0:
+        raise ValueError("ignore_index does not apply to probability targets")
+    if not isinstance(objective.phi, str | FromLogProb):
+        raise TypeError(
+            f"probability targets need a built-in phi or FromLogProb, got {objective.phi!r}. Any "
+            "callable takes WeightedLabels."
+        )
+
+
+def weighted_labels(
+    target: Target, rows: tuple[int, ...], dim: int, like: Tensor
+) -> WeightedLabels:
+    """Both contiguous and shaped (*rows, M), from tensors that have M along `dim`."""
+    if len(target) != 2:
+        raise TypeError(f"target must be WeightedLabels(labels, weights), got {len(target)} parts")
+    labels, weights = (whole(part) for part in target)
+    check_tensor("target.labels", labels, like.device)
+    check_tensor("target.weights", weights, like.device)
+    if weights.is_complex():
+        raise TypeError(f"target.weights must be real, got {weights.dtype}")
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype is torch.bool:
+        raise TypeError(
+            f"target.labels must hold integer class indices, got {labels.dtype}. Labels come "
+            "first, where topk returns them second."
+        )
+    shape = tuple(labels.shape)
+    if len(shape) != len(rows) + 1 or shape[:dim] + shape[dim + 1 :] != rows or not shape[dim]:
+        wanted = ", ".join(map(str, (*rows[:dim], "M", *rows[dim:])))
+        raise ValueError(
+            f"target.labels is shaped {shape}; it must be ({wanted}), with M of 1 or more"
+        )
+    weights = in_compute_type(weights, like)
+    if weights.shape != shape:
+        weights = broadcast("target.weights", weights, shape)
+    if dim != len(rows):
+        labels, weights = labels.movedim(dim, -1), weights.movedim(dim, -1)
+    return WeightedLabels(labels.long().contiguous(), weights.contiguous())
+
+
+def row_labels(
+    target: Target | None, rows: tuple[int, ...], like: Tensor, ignore_index: int
+) -> Tensor | None:
+    """One label a row, which shows the ignored rows; None for targets that ignore none."""
+    if isinstance(target, tuple):
+        return heaviest(*weighted_labels(target, rows, len(rows), like), ignore_index)
+    if target is None or (isinstance(target, Tensor) and target.is_floating_point()):
+        return None
+    return class_indices(target, rows, like.device)
+
+
 def row_logits(
     name: str, value: Tensor | None, shape: tuple[int, ...], like: Tensor
 ) -> Tensor | None:
@@ -162,12 +215,16 @@ def row_numbers(
     value = in_compute_type(value, like)
     if value.dim() == 0 or value.shape == shape:
         return value.contiguous()
+    return broadcast(name, value, shape).contiguous()
+
+
+def broadcast(name: str, value: Tensor, shape: tuple[int, ...]) -> Tensor:
     if value.dim() > len(shape) or any(
         have != 1 and have != want
         for have, want in zip(value.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(f"{name} is shaped {tuple(value.shape)}; it must broadcast to {shape}")
-    return value.expand(shape).contiguous()
+    return value.expand(shape)
 
 
 def check_backend(backend: str) -> None:

@@ -76,6 +76,13 @@ class Objective(NamedTuple):
             or (weight is not None and weight.requires_grad)
         ) and torch.is_grad_enabled()
 
+    def for_chunks(self) -> "Objective":
+        """Unreduced, and with copies of what all rows share, which may change before backward."""
+        cost, q, weight = (
+            x.clone() if isinstance(x, Tensor) else x for x in (self.cost, self.q, self.weight)
+        )
+        return self._replace(cost=cost, q=q, weight=weight, reduction="none")  # type: ignore[arg-type]
+
 
 def power_for(q: float | Tensor) -> float | Tensor:
     """GCE's best logits are log p / (1 - q), so a head multiplies its log p by this for Φ."""

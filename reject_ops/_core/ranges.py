@@ -119,5 +119,19 @@ def checked_target(
     return target + zero
 
 
+def checked_shares(shares: Tensor, name: str) -> Tensor:
+    """`shares`, once they are known to be in [0, 1], give or take their rounding."""
+    if not shares.numel():
+        return shares
+    # One pass where it can be, but ONNX has no aminmax.
+    low, high = shares.detach().aminmax() if can_read(shares) else (shares.min(), shares.max())
+    zero = forbid(
+        (low < -0.01) | (high > 1.01),
+        f"{name} must hold probabilities, in [0, 1]. For a teacher's logits or "
+        "log-probabilities, pass their softmax.",
+    )
+    return shares if can_read(zero) else shares + zero
+
+
 def checked_for(objective: Objective, target: Tensor, classes: int) -> Tensor:
     return checked_target(target, classes, objective.ignore_index, objective.cost, objective.q)

@@ -6,11 +6,14 @@ It has the kernels' shape: `reduce` turns each row into a table of a few numbers
 those, and autograd does the expanding. `expand` serves where no graph is kept.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from .dtypes import in_compute_type
+from .labels import Mixture
 from .objective import CHOW, FromLogProb, Objective, power_for
 from .rows import Rows, surely_finite, weighed
 from .statistics import RowStatistics, from_table
@@ -33,6 +36,24 @@ def _is_label(u: Tensor, classes: int, target: Tensor | None, columns: Columns) 
     return index < 0 if target is None else index == target[..., None]
 
 
+def picked_columns(logits: Tensor, target: Tensor, columns: Columns) -> tuple[Tensor, Tensor]:
+    """(..., M): a class column for each picked class, and whether it is that class and counts."""
+    assert columns.picked is not None
+    local = columns.picked.movedim(0, -1) - columns.first_class
+    index = local.clamp(0, logits.shape[columns.dim] - columns.tail - 1).contiguous()
+    return index, (index == local) & (target[..., None] != columns.ignore_index)
+
+
+def picked_logits(logits: Tensor, target: Tensor | None, columns: Columns) -> Tensor:
+    """The table's last fields."""
+    assert columns.picked is not None and target is not None
+    if logits.shape[columns.dim] == columns.tail:
+        return in_compute_type(torch.zeros_like(columns.picked), logits)
+    index, is_here = picked_columns(logits, target, columns)
+    found = logits.movedim(columns.dim, -1).gather(-1, index)
+    return torch.where(is_here, in_compute_type(found, logits), 0).movedim(-1, 0)
+
+
 def reduce(
     logits: Tensor, target: Tensor | None, columns: Columns, shift: Tensor | None = None
 ) -> Tensor:
@@ -42,6 +63,10 @@ def reduce(
         best = reduce(logits, None, columns._replace(moment="argmax_alone"))[EXTRA]
         rest = columns._replace(moment="runners_up", first_class=0, ignore_index=-1)
         return torch.cat([reduce(logits, best.long(), rest), best[None]])
+    if columns.picked is not None:
+        wide = in_compute_type(logits, logits)  # so that the two gradients are summed unrounded
+        sums = reduce(wide, target, columns._replace(picked=None), shift)
+        return torch.cat([sums, picked_logits(wide, target, columns)])
     u = logits.movedim(columns.dim, -1)
     classes = u.shape[-1] - columns.tail
     is_label = _is_label(u, classes, target, columns)
@@ -156,11 +181,20 @@ def _powered(row: RowStatistics, power: float | Tensor) -> RowStatistics:
     return RowStatistics(torch.zeros_like(row.shift), others, others, gaps[0] * power, (reject,))
 
 
-def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Objective) -> Tensor:
-    """Φ(u, y) and Φ(u, reject), stacked. Flipping a stack gives each term the other's entry."""
+def _sums_of_the_others(stack: Tensor) -> Tensor:
+    """For each entry of a stack. Taking it from the total would lose them beside a large one."""
+    if stack.shape[0] == 2:
+        return stack.flip(0)
+    zero = torch.zeros_like(stack[:1])
+    before, after = (torch.cat([zero, x[:-1]]).cumsum(0) for x in (stack, stack.flip(0)))
+    return before + after.flip(0)
+
+
+def terms(row: RowStatistics, classes: int, mass: float | Tensor, objective: Objective) -> Tensor:
+    """Φ at the label and at each column of the tail, stacked. `mass` will weigh the latter."""
     if objective.phi == "least_squares":
         scores = torch.stack([row.label_logit, *row.tail])
-        return row.extra + (scores - 1).square() + scores.flip(0).square()
+        return row.extra + (scores - 1).square() + _sums_of_the_others(scores.square())
 
     anchored = bool(objective.anchor)
     if objective.moment == "exp_power":
@@ -168,28 +202,77 @@ def _phi(row: RowStatistics, classes: int, mass: float | Tensor, objective: Obje
     top, log_p, log_total = _softmax(row, anchored)
     if objective.phi == "squared":
         others = row.extra * (2 * (row.shift - top - log_total)).exp()
-        return others + _one_minus_exp(log_p).square() + (2 * log_p).exp().flip(0)
+        return others + _one_minus_exp(log_p).square() + _sums_of_the_others((2 * log_p).exp())
     if isinstance(objective.phi, FromLogProb) and not surely_finite(log_p):
         # Its slope at -inf may be NaN, which a weight of 0 would not cancel.
-        stand_in = torch.where(log_p[1].isinf() & (mass == 0), -1e4, log_p[1])
-        log_p = torch.stack([log_p[0], stand_in])
-    terms = phi_of_log_prob(log_p, objective)
+        stand_in = torch.where(log_p[1:].isinf() & (mass == 0), -1e4, log_p[1:])
+        log_p = torch.cat([log_p[:1], stand_in])
+    plain = phi_of_log_prob(log_p, objective)
     if not objective.smoothing:
-        return terms
+        return plain
     keep = 1 - objective.smoothing
     uniform = -(row.extra + classes * (row.shift - top - log_total))
     if objective.anchor == CHOW:
-        label_term = objective.smoothing * uniform / classes + (keep * terms[0] if keep else 0)
-        return torch.stack([label_term, terms[1]])
+        label_term = objective.smoothing * uniform / classes + (keep * plain[0] if keep else 0)
+        return torch.stack([label_term, plain[1]])
     uniform = (uniform - log_p[1]) / (classes + 1)
-    return keep * terms + objective.smoothing * uniform if keep else uniform.expand_as(terms)
+    return keep * plain + objective.smoothing * uniform if keep else uniform.expand_as(plain)
+
+
+def _statistics(table: Tensor, rows: Rows, reject_logit: Tensor | None) -> RowStatistics:
+    row = from_table(table)
+    return row if reject_logit is None else row._replace(tail=(rows.only(reject_logit),))
+
+
+def _losses(row: RowStatistics, rows: Rows, classes: int) -> Tensor:
+    mass = rows.mass(row.shift.dtype)
+    phi_label, phi_reject = terms(row, classes, mass, rows.objective)
+    return phi_label + weighed(mass, phi_reject)
 
 
 def loss(table: Tensor, rows: Rows, reject_logit: Tensor | None, classes: int) -> Tensor:
     """The loss from a table of statistics."""
-    row = from_table(table)
-    if reject_logit is not None:
-        row = row._replace(tail=(rows.only(reject_logit),))
-    mass = rows.mass(table.dtype)
-    phi_label, phi_reject = _phi(row, classes, mass, rows.objective)
-    return rows.reduced(phi_label + weighed(mass, phi_reject))
+    return rows.reduced(_losses(_statistics(table, rows, reject_logit), rows, classes))
+
+
+def _relabelled(
+    row: RowStatistics, logits: Tensor, kept: Tensor, columns: Columns
+) -> RowStatistics:
+    """The statistics with each of `logits`, (M, ...), as the label; but for those `kept`."""
+    logits = torch.where(kept, row.shift, logits)
+
+    def swapped(total: Tensor, term: Callable[[Tensor], Tensor]) -> Tensor:
+        return total + torch.where(kept, 0, term(row.label_logit) - term(logits))
+
+    def powers(power: float | Tensor) -> Callable[[Tensor], Tensor]:
+        return lambda u: ((u - row.shift) * power).exp()
+
+    extra = row.extra
+    if columns.moment == "logit_squares":
+        extra = swapped(extra, torch.square)
+    elif columns.moment in ("exp_squared", "exp_power"):
+        extra = swapped(extra, powers(2 if columns.moment == "exp_squared" else columns.power))
+    exp_sum, label_logit = (
+        swapped(row.exp_sum, powers(1)),
+        torch.where(kept, row.label_logit, logits),
+    )
+    tail = tuple(column.expand_as(logits) for column in row.tail)
+    return RowStatistics(row.shift, exp_sum, extra, label_logit, tail)
+
+
+def mixed_loss(
+    table: Tensor,
+    mixture: Mixture,
+    columns: Columns,
+    objective: Objective,
+    reject_logit: Tensor | None,
+    classes: int,
+) -> Tensor:
+    """The weighted sum of each label's loss, from a table that has picked them."""
+    label, labels, shares = mixture.checked(objective, classes)
+    rows, count = Rows.of(label, objective._replace(weight=None)), labels.shape[0]
+    row, stored = _statistics(table[:-count], rows, reject_logit), table[-count:]
+    masked = (shares == 0) & (stored == -torch.inf)  # where Φ's slope may be NaN
+    kept = (labels == label) | masked
+    each = _relabelled(row, transformed(stored, columns), kept, columns)
+    return rows.reduced(weighed(shares, _losses(each, rows, classes)).sum(0))

@@ -66,6 +66,12 @@ class Rows(NamedTuple):
             return self.only(torch.ones_like(label, dtype=dtype))
         return self.only(weight.gather(0, label.flatten()).view_as(label))
 
+    def divisor(self, dtype: torch.dtype) -> float | Tensor | None:
+        """What the reduction divides the sum of the weighted losses by; None if it takes no sum."""
+        if self.objective.reduction == "mean":
+            return self.weights(dtype).sum()
+        return 1.0 if self.objective.reduction == "sum" else None
+
     def reduced(self, losses: Tensor, weigh: bool = True) -> Tensor:
         """Weighs the rows' losses, unless they hold their weights, and applies the reduction."""
         reduction = self.objective.reduction

@@ -30,11 +30,15 @@ def draw(like: Tensor) -> Tensor:
 
 
 class Picks(NamedTuple):
-    """A row's slots hold the drawn classes in order, then the label, then the tail."""
+    """A row's slots hold the drawn classes in order, then the label, then the tail.
+
+    Any `further` slots hold the classes that `Columns` picks, with their own derivatives.
+    """
 
     columns: Tensor  # (N, slots) in int32; the layer's width marks an empty slot
     values: Tensor  # (N, slots): the stored logits there, or their gradients
     tail: int
+    further: int = 0
 
     @staticmethod
     def slots(width: int, tail: int, samples: int) -> int:
@@ -53,7 +57,7 @@ class Picks(NamedTuple):
     @property
     def drawn(self) -> int:
         """The number of slots for drawn classes, which is also the label's slot."""
-        return self.columns.shape[1] - 1 - self.tail
+        return self.columns.shape[1] - 1 - self.tail - self.further
 
 
 def samples_the_constant(columns: Columns) -> bool:

@@ -27,20 +27,22 @@ MOST_INDEXED = 1 << 24  # classes whose index a float32 table holds exactly
 
 
 class Columns(NamedTuple):
-    """How to read rows of logits, and what to gather from them. A tensor here is one number."""
+    """How to read rows of logits, and what to gather from them."""
 
     dim: int
     tail: int  # trailing columns that are not classes
     moment: str
     ignore_index: int
     first_class: int = 0  # of a shard or a tile
-    scale: float | Tensor = 1.0
+    scale: float | Tensor = 1.0  # one number, as `power` is
     softcap: float = 0.0  # 0 is none
     power: float | Tensor = 1.0  # of "exp_power"
+    picked: Tensor | None = None  # (M, ...) classes, whose stored logits are the last M fields
 
     @property
     def fields(self) -> int:
-        return TAIL + self.tail + (self.moment == SUMMARY)
+        picked = 0 if self.picked is None else self.picked.shape[0]
+        return TAIL + self.tail + (self.moment == SUMMARY) + picked
 
 
 def row_shape(logits: Tensor, dim: int) -> tuple[int, ...]:
@@ -64,7 +66,7 @@ def derivative_table(upstream: Tensor, table: Tensor) -> Tensor:
 def merge(parts: Tensor, widths: Sequence[int], columns: Columns) -> Tensor:
     """One table from a stack of tables for consecutive ranges of `widths` classes.
 
-    A part holds 0 for a label or a tail column that lies in another.
+    A part holds 0 for a label, a tail column or a picked class that lies in another.
     """
     moment = columns.moment
     if moment == SUMMARY:

@@ -42,6 +42,7 @@ class Task(NamedTuple):
     reject_logit: Tensor | None
     columns: Columns
     objective: Objective
+    shares: Tensor | None = None  # the weights of a few labels; both are then shaped (..., M)
 
 
 def launch(kernel: str, like: Tensor, *args: object) -> Any:

@@ -13,8 +13,8 @@ from .._core.dtypes import no_autocast
 from .._core.layer import Layer, PerTensor
 from .._core.sampling import CERTAIN, Chances, Picks, Sampling
 from .._core.table import EXTRA, Columns, derivative_table
-from . import cpu_only, sparse
-from .chunks import Chunk, Sweep, expand_in_place, has_cpu_kernels
+from . import cpu_only, picked, sparse
+from .chunks import Chunk, Sweep, has_cpu_kernels
 from .linear import new_table
 from .outputs import on_huge_pages
 
@@ -46,10 +46,12 @@ def _sample(sweep: Sweep, chunk: Chunk, softmax: Tensor, rule: Sampling, picks: 
         if count:
             own = sweep.columns_of(tile, columns)._replace(tail=0)
             sample(logits[:, :count], target, own, chances, position, picks, tile.start)
-    if columns.tail:
-        picks.columns[:, -1], picks.values[:, -1] = classes, logits[:, -1]
+    if tail := columns.tail:
+        picks.columns[:, -tail:] = torch.arange(classes, classes + tail, device=logits.device)
+        picks.values[:, -tail:] = logits[:, -tail:]
         if target is not None:
-            picks.columns[:, -1].masked_fill_(target == columns.ignore_index, classes + 1)
+            ignored = (target == columns.ignore_index)[:, None]
+            picks.columns[:, -tail:].masked_fill_(ignored, classes + tail)
 
 
 def reduce(
@@ -83,14 +85,29 @@ def _estimates(picks: Picks, columns: Columns, chances: Chances, derivatives: Te
     logits, drawn = picks.values, picks.drawn
     estimates = on_huge_pages(derivatives.new_empty(logits.shape)).copy_(logits)
     label = torch.full_like(picks.columns[:, 0], drawn, dtype=torch.int64)
-    slots = columns._replace(first_class=0, ignore_index=-1)
-    expand_in_place(estimates, label, slots, derivatives, 1.0, 1.0)
+    slots = columns._replace(first_class=0, ignore_index=-1, picked=None)
+    picked.expand(estimates, label, slots, derivatives, 1.0, 1.0, estimates)
     step = max(_SLOTS_AT_ONCE // drawn if logits.is_cpu else len(logits), 1)
     for start in range(0, len(logits), step):
         rows = slice(start, start + step)
         some = chances._replace(shift=chances.shift[rows], rate=chances.rate[rows])
         estimates[rows, :drawn] /= some.ticks(logits[rows, :drawn], columns).div_(CERTAIN)
     return picks._replace(values=estimates)
+
+
+def _with_picked(
+    estimates: Picks, target: Tensor, columns: Columns, derivatives: Tensor, width: int
+) -> Picks:
+    assert columns.picked is not None
+    count, classes = len(columns.picked), width - columns.tail
+    counts = sampling.has_label(columns.picked, classes, columns) & (target != columns.ignore_index)
+    index = torch.where(counts, columns.picked - columns.first_class, width).int()
+    return Picks(
+        torch.cat([estimates.columns, index.t()], 1),
+        torch.cat([estimates.values, derivatives[-count:].t()], 1),
+        estimates.tail,
+        count,
+    )
 
 
 def expand(
@@ -121,6 +138,8 @@ def expand(
     d_hidden = d_weight = d_bias = None
     with no_autocast(hidden):
         picks = _estimates(picks, columns, chances, derivatives)
+        if columns.picked is not None and target is not None:
+            picks = _with_picked(picks, target, columns, derivatives, width)
         if wanted.hidden:
             sums = on_huge_pages(derivatives.new_empty(hidden.shape)).zero_()
             if constant is not None:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from .._core import arguments
 from .._core import torch_internals as internals
 from .._core.dtypes import FLOATS
-from .._core.tracing import PLAIN_TYPES, is_distributed
-from . import sources
+from .._core.tracing import PLAIN_TYPES, are_plain, is_distributed
+from . import called, sources
 from .agreement import errors_shared
+from .called import Needs
 from .sources import Source
 
 
@@ -37,6 +38,13 @@ def _bare_weight(module: nn.Module) -> Tensor | None:
     return weight if is_plain else None
 
 
+def _is_ordinary(input: Tensor) -> bool:
+    """Whether the call is eager or compiled, with nothing else that would see a layer's trial."""
+    if internals.is_transformed() or internals.is_exporting() or internals.is_tracing():
+        return False
+    return torch.compiler.is_dynamo_compiling() or are_plain(input)
+
+
 class ClassLayer(NamedTuple):
     module: nn.Module
     in_features: int
@@ -45,6 +53,7 @@ class ClassLayer(NamedTuple):
     softcap: float | None
     scratch_bytes: int | None
     gradient_samples: int | None = None  # a layer that must be called has the exact gradient
+    backend: str = "auto"
 
     @contextlib.contextmanager
     def checks(self, input: Tensor) -> Iterator[None]:
@@ -77,6 +86,10 @@ class ClassLayer(NamedTuple):
                     gradient_samples=self.gradient_samples,
                 )
             return
+        source, why_held = self._by_rows(input)
+        if source is not None:
+            yield source
+            return
         logits = self.module(input)
         with errors_shared(logits):
             if logits.shape[-1] != self.num_classes:
@@ -84,4 +97,26 @@ class ClassLayer(NamedTuple):
                     f"the wrapped layer returned {logits.shape[-1]} of its {self.num_classes} "
                     "logits; a tensor-parallel one must return a DTensor (use_local_output=False)"
                 )
-            yield sources.from_output(logits, input, self.logit_scale, self.softcap)
+            source = sources.from_output(logits, input, self.logit_scale, self.softcap)
+            yield source._replace(why_held=why_held)
+
+    def _by_rows(self, input: Tensor) -> tuple[Source | None, str]:
+        """None where the layer gets one call, with the reason unless its logits are few anyway."""
+        if called.is_watched(self.module):
+            return None, "the class layer has hooks, a replaced forward or sharded parameters"
+        if not _is_ordinary(input) or self.backend == "reference":
+            return None, ""
+        source = sources.from_module(
+            self.module, input, self.num_classes, self.logit_scale, self.softcap, self.scratch_bytes
+        )
+        fits = source.like.shape[0] <= source.rows_at_once(in_pytorch=True)
+        if fits and self.backend != "fused":
+            return None, ""
+        needs = called.needs_of(
+            self.module, self.in_features, self.num_classes, input.dim(), input.dtype, input.device
+        )
+        if needs is Needs.BATCH:
+            return None, "the class layer keeps state, or a row's logits depend on the other rows"
+        if fits:
+            return None, ""
+        return sources.with_extremes(source) if needs is Needs.EXTREMES else source, ""

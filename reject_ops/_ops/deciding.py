@@ -12,6 +12,7 @@ from .._core.summary import Summary
 from .._core.table import EXP_SUM, MOST_INDEXED, SUMMARY, Columns
 from .._kernels import native
 from . import losses, routes, tables
+from .called import Called
 from .losses import LossCall
 from .routes import DIRECT, Route
 from .sources import Source
@@ -33,14 +34,16 @@ class DecisionCall(NamedTuple):
 def _detached(source: Source) -> Source:
     """And wide enough for the table to hold a class."""
     data = source.data
+    if isinstance(data, Called) and source.width <= MOST_INDEXED:
+        return source._replace(data=data._replace(hidden=data.hidden.detach(), parameters={}))
     if isinstance(data, Layer):
         if source.width > MOST_INDEXED and source.like.dtype != torch.float64:
             raise ValueError(f"a layer of over 2^24 classes needs float64, got {source.width}")
         hidden, weight, bias = data
         layer = Layer(hidden.detach(), weight.detach(), None if bias is None else bias.detach())
         return source._replace(data=layer, gradient_samples=0)
-    if source.width > MOST_INDEXED:
-        return source._replace(data=(data := data.detach().double()), like=data)
+    if source.width > MOST_INDEXED or isinstance(data, Called):
+        return source._replace(data=(data := source.held().detach().double()), like=data)
     return source._replace(data=data.detach()) if data.requires_grad else source
 
 

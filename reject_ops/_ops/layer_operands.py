@@ -16,8 +16,8 @@ LAYER = "Tensor hidden, Tensor linear_weight, Tensor? bias, SymInt scratch_bytes
 
 def _check(layer: Layer, columns: Columns) -> None:
     hidden, weight, bias = layer
-    if hidden.dim() != 2 or weight.dim() != 2 or columns.dim != 1 or columns.tail > 1:
-        raise ValueError("hidden and linear_weight must be matrices, with dim 1 and tail 0 or 1")
+    if hidden.dim() != 2 or weight.dim() != 2 or columns.dim != 1:
+        raise ValueError("hidden and linear_weight must be matrices, with dim 1")
     packing.check_columns(hidden, (len(hidden), len(weight)), columns)
     packing.checked("bias", bias, hidden, (len(weight),), dtype=hidden.dtype)
     check_floats("linear_weight", weight, hidden.device)

@@ -138,7 +138,9 @@ def _expand(
         checked_target(layer, target, columns),
         columns,
         scratch_bytes,
-        packing.checked("table", table, hidden, (columns.fields, rows), (TAIL + 1, rows)),
+        packing.checked(
+            "table", table, hidden, (columns.fields, rows), (max(columns.fields, TAIL + 1), rows)
+        ),
         packing.checked_numbers("upstream", upstream, hidden, (rows,)),
         packing.checked_numbers("divisor", divisor, hidden),
         PerTensor(*wanted),
@@ -240,7 +242,7 @@ def statistics(
     return _Statistics.apply(*layer, target, columns, scratch_bytes, watch)
 
 
-def _scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def scaled(gradient: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """In place where nothing else can see `gradient`, which is as large as the weight."""
     traced = torch.compiler.is_dynamo_compiling() or not are_plain(gradient, scale)
     # A dimension on `scale` stops PyTorch from rounding it to the gradient's dtype first.
@@ -305,7 +307,7 @@ class _Loss(torch.autograd.Function):
             scale, dtype = upstream * saved["factor"], layer.hidden.dtype
             made = [saved[f"early_{name}"] for name in Layer._fields]
             gradients: PerTensor[Tensor | None] = PerTensor(
-                *(g if g is None else _scaled(g, scale, dtype) for g in made)
+                *(g if g is None else scaled(g, scale, dtype) for g in made)
             )
         else:
             gradients = _gradients(ctx, layer, task.target, table, upstream, divisor)

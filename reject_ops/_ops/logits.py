@@ -10,7 +10,7 @@ from .._core.dtypes import in_compute_type
 from .._core.table import SHIFT, TAIL, Columns, derivative_table, row_shape
 from .._core.torch_internals import bare_apply
 from .._core.tracing import are_plain
-from .._kernels import native, outputs
+from .._kernels import native, outputs, picked
 from .._kernels.native import Task
 from .._kernels.outputs import Forward
 from . import autograd, in_place, one_read, operators, packing
@@ -38,11 +38,9 @@ _MOST_SCALED = 1 << 18  # logits; beyond this, scaling them takes longer than an
     f"(Tensor logits, Tensor? target, {COLUMNS}) -> Tensor",
     lambda logits, _, *packed: outputs.new_table(logits, unpack_columns(*packed)),
 )
-def _reduce(
-    logits: Tensor, target: Tensor | None, scale: Tensor | None, power: Tensor | None, text: str
-) -> Tensor:
-    columns = unpack_columns(scale, power, text)
-    return native.reduce(logits, packing.checked_target(logits, target, columns), columns)
+def _reduce(logits: Tensor, target: Tensor | None, *packed: packing.Argument) -> Tensor:
+    columns = unpack_columns(*packed)
+    return picked.reduce(logits, packing.checked_target(logits, target, columns), columns)
 
 
 def _checked(logits: Tensor, packed: packing.Packed) -> Task:
@@ -95,17 +93,17 @@ def _expand(
 ) -> Tensor:
     columns = unpack_columns(*packed)
     target, rows = packing.checked_target(logits, target, columns), row_shape(logits, columns.dim)
-    return native.expand(
+    return picked.expand(
         logits,
         target,
         columns,
         packing.checked(
-            "table", table, logits, (columns.fields, *rows), (TAIL + 1 + columns.tail, *rows)
+            "table", table, logits, (columns.fields, *rows), (max(columns.fields, TAIL + 1), *rows)
         ),
         packing.checked_numbers("upstream", upstream, logits, rows),
         packing.checked_numbers("divisor", divisor, logits),
-        outputs.new_gradients(logits),
-    ).logits
+        outputs.new_gradients(logits).logits,
+    )
 
 
 def _is_direct(*tensors: Tensor | None) -> bool:
@@ -126,7 +124,7 @@ def _traced_gradient(
     upstream: Tensor | None = None,
     divisor: Tensor | None = None,
 ) -> Tensor:
-    if ctx.writing is not _POINTWISE:
+    if ctx.writing is not _POINTWISE or ctx.columns.picked is not None:
         return _expand(logits, target, table, upstream, divisor, *pack_columns(ctx.columns))
     scale = 1.0 if upstream is None or divisor is None else upstream / divisor
     return reference.expand(logits, target, ctx.columns, table, scale)
@@ -147,7 +145,7 @@ class _Statistics(torch.autograd.Function):
         writing: _Writing,
     ) -> Tensor:
         if engine is DIRECT:
-            table = native.reduce(logits, target, columns)
+            table = picked.reduce(logits, target, columns)
         else:
             table = _reduce(logits, target, *pack_columns(columns))
         ctx.columns, ctx.writing = columns, writing
@@ -169,9 +167,9 @@ class _Statistics(torch.autograd.Function):
             out = outputs.new_gradients(
                 logits, None, ctx.writing is _IN_PLACE and in_place.claim(logits)
             )
-            gradient = native.expand(
-                logits, _dense(target), ctx.columns, table, 1.0, 1.0, out
-            ).logits
+            gradient = picked.expand(
+                logits, _dense(target), ctx.columns, table, 1.0, 1.0, out.logits
+            )
         else:
             gradient = _traced_gradient(ctx, logits, target, table)
         return gradient, None, None, None, None
@@ -195,7 +193,7 @@ def statistics(
         packed = pack_columns(columns)
         return _hidden_statistics(logits, target, inplace, *packed, revision=REVISION)
     if engine is DIRECT and not (logits.requires_grad and torch.is_grad_enabled()):
-        return native.reduce(logits, target, columns)
+        return picked.reduce(logits, target, columns)
     return _Statistics.apply(logits, target, columns, engine, _writing(engine, logits, inplace))
 
 

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from .._core import arguments, ranges, reference
+from .._core.dtypes import compute_dtype
+from .._core.labels import Mixture, Target, heaviest
 from .._core.layer import Layer
 from .._core.objective import UNANCHORED, LossOptions, power_for
 from .._core.rows import Rows, none_ignored
 from .._core.statistics import RowStatistics, from_table
 from .._core.table import EXP_SUM, Columns
 from .._kernels.native import Task
-from . import linear, logits, routes, tables, whole_rows
-from .routes import FUSED, TABLE, Route
+from . import early_rows, linear, logits, routes, soft, tables, whole_rows
+from .routes import FUSED, REFERENCE, SOFT, TABLE, WHOLE_ROWS, Route
+from .row_chunks import Job, Results
 from .sources import Source
 
 
@@ -26,7 +29,7 @@ class LossCall(NamedTuple):
 
 def check_loss(
     source: Source,
-    target: Tensor,
+    target: Target,
     cost: float | Tensor,
     reject_logit: Tensor | None,
     anchor: int,
@@ -40,44 +43,110 @@ def check_loss(
     if anchor != UNANCHORED:
         arguments.check_anchor(reject_logit, options.phi)
     dim = len(rows) if source.is_flat else source.dim
-    target = arguments.targets(target, rows, dim, classes, like)
+    shares = None
+    if isinstance(target, tuple):
+        target, shares = arguments.weighted_labels(target, rows, dim, like)
+    elif (target := arguments.targets(target, rows, dim, classes, like)).is_floating_point():
+        arguments.check_probabilities(objective)
     if source.is_flat:
         target = source.flat(target)
+        shares = None if shares is None else source.flat(shares)
         reject_logit = None if reject_logit is None else source.flat(reject_logit)
         if isinstance(objective.cost, Tensor) and objective.cost.dim():
             objective = objective._replace(cost=source.flat(objective.cost))
     moment = objective.moment
     power = power_for(objective.q) if moment == "exp_power" else 1.0
     columns = source.columns(tail, moment, objective.ignore_index, power)
-    task = Task(target, reject_logit, columns, objective)
-    return LossCall(source, task, routes.for_loss(source, task, options.backend), inplace)
+    task = Task(target, reject_logit, columns, objective, shares)
+    return LossCall(
+        source, task, routes.for_loss(source, task, options.backend, soft.serves), inplace
+    )
+
+
+def _labels(task: Task) -> Tensor | None:
+    """One a row, which shows the ignored rows."""
+    if task.shares is not None:
+        return heaviest(task.target, task.shares, task.objective.ignore_index)
+    return None if task.target.is_floating_point() else task.target
+
+
+def _from_table(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
+    source, (label, reject_logit, columns, objective, shares), route, inplace = call
+    classes, mixture, watched = source.width - columns.tail, None, None
+    compared = {"cost": objective.cost, "q": objective.q, "reject_logit": reject_logit}
+    if shares is not None:
+        mixture = Mixture.of(label, shares, objective.ignore_index)
+        label, columns = mixture.label, columns._replace(picked=mixture.labels)
+        if source.shards:
+            compared.update(label=mixture.labels.sum(0), weight=mixture.shares.square().sum(0))
+    if watch is None:
+        table = tables.table(route, source, label, columns, inplace, **compared)
+    else:
+        table, watched = tables.watched_table(route, source, label, columns, watch, **compared)
+    if mixture is None:
+        rows = Rows.checked(label, objective, classes)
+        return reference.loss(table, rows, reject_logit, classes), watched
+    return reference.mixed_loss(table, mixture, columns, objective, reject_logit, classes), watched
+
+
+def _by_rows(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
+    """The loss on logits, for each chunk of a layer's rows."""
+    source, task, route, _ = call
+    inner, columns, objective = route.on_chunk(source.like), task.columns, task.objective
+    per_row = {"target": task.target, "reject_logit": task.reject_logit, "shares": task.shares}
+    each = objective.for_chunks()
+    if isinstance(objective.cost, Tensor) and objective.cost.dim():
+        per_row["cost"], each = objective.cost, each._replace(cost=0.0)
+
+    def of_chunk(
+        held: Source,
+        target: Tensor,
+        reject_logit: Tensor | None = None,
+        shares: Tensor | None = None,
+        cost: Tensor | None = None,
+    ) -> Results:
+        own = each if cost is None else each._replace(cost=cost)
+        losses = loss(
+            LossCall(held, Task(target, reject_logit, columns, own, shares), inner, False)
+        )
+        if watch is None:
+            return (losses,)
+        return losses, logits.statistics(inner.engine, held.held().detach(), None, watch)
+
+    labels = _labels(task)
+    rows = Rows.checked(
+        torch.zeros_like(task.target[:, 0], dtype=torch.int64) if labels is None else labels,
+        objective if labels is task.target else objective._replace(weight=None),
+        source.width - columns.tail,
+    )
+    divisor = rows.divisor(compute_dtype(source.like.dtype))
+    given = {name: value for name, value in per_row.items() if value is not None}
+    job = Job(of_chunk, given, inner.plan is WHOLE_ROWS or inner.engine is REFERENCE)
+    value, *watched = early_rows.loss(route, source, job, labels, columns.ignore_index, divisor)
+    return value, watched[0] if watched else None
 
 
 def _loss(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
-    """Only the chunk loop takes a watch."""
+    """Only a layer whose logits are not held takes a watch."""
     source, task, route, inplace = call
-    target, reject_logit, columns, objective = task
-    watched = None
-    if route.plan is FUSED:
-        if isinstance(source.data, Layer) and not route.holds_logits:
-            value, watched = linear.loss(route.engine, source.data, task, source.scratch, watch)
-        else:
-            value = logits.loss(
-                route.engine, source.held(target, columns.ignore_index), task, inplace
-            )
-    elif route.plan is TABLE:
-        compared = {"cost": objective.cost, "q": objective.q, "reject_logit": reject_logit}
-        if watch is None:
-            table = tables.table(route, source, target, columns, inplace, **compared)
-        else:
-            table, watched = tables.watched_table(route, source, target, columns, watch, **compared)
-        classes = source.width - columns.tail
-        value = reference.loss(
-            table, Rows.checked(target, objective, classes), reject_logit, classes
-        )
+    plan, watched = route.plan, None
+    if route.by_rows:
+        value, watched = _by_rows(call, watch)
+    elif plan is TABLE:
+        value, watched = _from_table(call, watch)
+    elif not route.holds_logits and isinstance(source.data, Layer):
+        value, watched = linear.loss(route.engine, source.data, task, source.scratch, watch)
     else:
-        value = whole_rows.loss(route.engine, source, task)
-    return source.shaped(value) if objective.reduction == "none" else value, watched
+        held = source.data
+        if not isinstance(held, Tensor):
+            held = source.held(_labels(task), task.columns.ignore_index)
+        if plan is FUSED:
+            value = logits.loss(route.engine, held, task, inplace)
+        elif plan is SOFT:
+            value = soft.loss(route.engine, held, task, inplace)
+        else:
+            value = whole_rows.loss(route.engine, held, task)
+    return source.shaped(value) if task.objective.reduction == "none" else value, watched
 
 
 def loss(call: LossCall) -> Tensor:
@@ -94,7 +163,7 @@ def watched_loss(call: LossCall, watch: Columns) -> tuple[Tensor, Tensor]:
         routes.with_watch(call.route),
         call.task.columns.ignore_index,
     )
-    labels = None if call.task.target.is_floating_point() else call.task.target
+    labels = _labels(call.task)
     if route.holds_logits:
         held = source.held(labels, ignore_index)
         value = loss(call._replace(source=source._replace(data=held)))
@@ -139,6 +208,6 @@ def check_statistics(
     return StatisticsCall(source, target, columns, routes.for_table(source, backend, target))
 
 
-def statistics(call: StatisticsCall, **per_row: Tensor) -> RowStatistics:
-    table = tables.table(call.route, call.source, call.target, call.columns, False, **per_row)
+def statistics(call: StatisticsCall) -> RowStatistics:
+    table = tables.table(call.route, call.source, call.target, call.columns)
     return from_table(call.source.shaped(table), labelled=call.target is not None)

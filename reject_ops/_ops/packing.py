@@ -19,9 +19,10 @@ from .._core.torch_internals import constant_when_compiled
 from .._kernels.loading import obstacle_for
 from .._kernels.native import Task
 
-COLUMNS = "Tensor? scale, Tensor? power, str columns"
+_UNPICKED = "Tensor? scale, Tensor? power, str columns"
+COLUMNS = f"{_UNPICKED}, Tensor? picked"
 TASK = (
-    f"Tensor target, Tensor? reject_logit, {COLUMNS}, "
+    f"Tensor target, Tensor? reject_logit, {_UNPICKED}, "
     "Tensor? cost, Tensor? q, Tensor? weight, str objective"
 )
 
@@ -52,8 +53,12 @@ def _packed(record: Columns | Objective, *tensors: float | Tensor | None) -> Pac
     return *(value if isinstance(value, Tensor) else None for value in tensors), text
 
 
-def pack_columns(columns: Columns) -> Packed:
+def pack_unpicked(columns: Columns) -> Packed:
     return _packed(columns, columns.scale, columns.power)
+
+
+def pack_columns(columns: Columns) -> Packed:
+    return *pack_unpicked(columns), columns.picked
 
 
 def pack_task(task: Task) -> Packed:
@@ -61,7 +66,7 @@ def pack_task(task: Task) -> Packed:
     return (
         task.target,
         task.reject_logit,
-        *pack_columns(task.columns),
+        *pack_unpicked(task.columns),
         *_packed(objective, objective.cost, objective.q, objective.weight),
     )
 
@@ -76,9 +81,13 @@ def _filled(record: _Record, **tensors: Tensor | None) -> _Record:
     return record._replace(**given)
 
 
-def unpack_columns(scale: Tensor | None, power: Tensor | None, text: str) -> Columns:
+def unpack_columns(
+    scale: Tensor | None, power: Tensor | None, text: str, picked: Tensor | None = None
+) -> Columns:
     columns = _decoded(Columns, text)
-    return columns if scale is power is None else _filled(columns, scale=scale, power=power)
+    if scale is power is picked is None:
+        return columns
+    return _filled(columns, scale=scale, power=power, picked=picked)
 
 
 def unpack_task(
@@ -142,6 +151,9 @@ def check_columns(like: Tensor, shape: tuple[int, ...], columns: Columns) -> Non
     if not (type(columns.scale) is type(columns.power) is float):
         checked_numbers("scale", columns.scale, like)
         checked_numbers("power", columns.power, like)
+    if (picked := columns.picked) is not None:
+        rows = shape[: columns.dim] + shape[columns.dim + 1 :]
+        checked("picked", picked, like, (max(len(picked), 1), *rows), dtype=torch.int64)
 
 
 def checked_target(logits: Tensor, target: Optional, columns: Columns) -> Optional:

@@ -1,6 +1,7 @@
 """Chooses how a call runs, once. docs/architecture.md has the table of routes."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,12 +11,13 @@ from .._core import torch_internals as internals
 from .._core.arguments import check_backend
 from .._core.dtypes import compute_dtype
 from .._core.layer import Layer
-from .._core.objective import CHOW, FromLogProb
+from .._core.objective import CHOW, FromLogProb, Objective
 from .._core.tracing import are_plain
 from .._kernels.chunks import streams_weight
 from .._kernels.loading import obstacle_for
 from .._kernels.native import Task
 from .._kernels.products import is_widened
+from .called import Called
 from .sources import Source
 
 _FEW_LOGITS = 1 << 15
@@ -36,12 +38,13 @@ class Plan(enum.Enum):
     """Where Φ runs."""
 
     FUSED = enum.auto()  # between reduce and expand, in the kernels or the chunk loop
+    SOFT = enum.auto()  # in the kernels for soft targets, which take whole rows
     TABLE = enum.auto()  # in PyTorch, on the table
     WHOLE_ROWS = enum.auto()  # in PyTorch, on the logits
 
 
 DIRECT, OPERATORS, COMPILER, REFERENCE = Engine
-FUSED, TABLE, WHOLE_ROWS = Plan
+FUSED, SOFT, TABLE, WHOLE_ROWS = Plan
 
 
 class Route(NamedTuple):
@@ -49,25 +52,37 @@ class Route(NamedTuple):
     plan: Plan
     holds_logits: bool  # of a layer too
     samples: int = 0  # of a sampled gradient; 0 is the exact one
+    by_rows: bool = False  # the plan runs on a layer's logits, a chunk of rows at a time
+    is_early: bool = False  # and may make the gradients in forward
+
+    def on_chunk(self, like: Tensor) -> "Route":
+        return Route(REFERENCE if obstacle_for(like) else self.engine, self.plan, True)
 
 
-def _engine(backend: str, data: Tensor | Layer, *others: Tensor | float | None) -> Engine:
+def _refusal(reason: str) -> RuntimeError:
+    return RuntimeError(f"backend='fused' is not possible here: {reason}")
+
+
+def _engine(backend: str, source: Source, *others: Tensor | float | None) -> Engine:
     if backend != "auto":
         if backend == "reference":
             return REFERENCE
         check_backend(backend)
-    tensors = data if isinstance(data, Layer) else (data,)
+        if backend == "fused" and source.why_held:
+            raise _refusal(f"the logits must be held, since {source.why_held}")
+    data = source.data
+    tensors = data if isinstance(data, Layer) else (data.hidden if type(data) is Called else data,)
     if internals.is_transformed():
         reason = "torch.func transforms and forward-mode derivatives use the reference"
     elif internals.is_exporting() or internals.is_tracing():
         reason = "exported programs use the reference, so that they load without reject_ops"
     else:
         reason = "" if tensors[0].is_meta else obstacle_for(tensors[0], backend == "auto")
-        if reason and backend == "auto" and isinstance(data, Layer):
-            reason = ""  # the chunk loop then takes the reference a tile at a time
+        if reason and backend == "auto" and not isinstance(data, Tensor):
+            reason = ""  # its chunks then take the reference
     if reason:
         if backend == "fused":
-            raise RuntimeError(f"backend='fused' is not possible here: {reason}")
+            raise _refusal(reason)
         return REFERENCE
     if torch.compiler.is_dynamo_compiling():
         return COMPILER
@@ -99,7 +114,9 @@ def _samples(source: Source, engine: Engine) -> int:
 
 def for_table(source: Source, backend: str, *others: Tensor | float | None) -> Route:
     data = source.data
-    engine = _engine(backend, data, source.scale, *others)
+    engine = _engine(backend, source, source.scale, *others)
+    if type(data) is Called:
+        return Route(engine, TABLE, holds_logits=False, by_rows=True)
     if samples := _samples(source, engine):
         return Route(engine, TABLE, holds_logits=False, samples=samples)
     return Route(engine, TABLE, not isinstance(data, Layer) or _is_small(data, source, engine))
@@ -118,16 +135,67 @@ def with_watch(route: Route) -> Route:
     return route._replace(holds_logits=True) if route.engine is REFERENCE else route
 
 
-def _needs_whole_rows(task: Task) -> str:
-    """What does, if anything."""
-    objective = task.objective
-    if task.target.is_floating_point():
-        return "probability targets need whole rows"
+def _needs_whole_rows(objective: Objective) -> str:
+    """What does, whatever the target."""
     if not (type(objective.phi) is str or isinstance(objective.phi, FromLogProb)):
         return "a callable phi other than FromLogProb needs whole rows"
     if objective.anchor == CHOW and objective.smoothing and objective.weight is not None:
         return "an anchored head with both weight and label_smoothing needs whole rows"
     return ""
+
+
+def _can_be_early(source: Source, engine: Engine, objective: Objective) -> bool:
+    """Whether gradients can be made for an upstream gradient of 1, and scaled in backward.
+
+    In float16 they would underflow before they met the loss scale.
+    """
+    if not (engine is DIRECT and torch.is_grad_enabled() and objective.reduction != "none"):
+        return False
+    device = source.like.device.type
+    is_cast = (
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    )
+    return not (is_cast or source.like.dtype == torch.float16 or objective.needs_grad)
+
+
+def _on_rows(plan: Plan, route: Route, source: Source, objective: Objective) -> Route:
+    """For a plan that takes whole rows, which a layer gives it a chunk at a time."""
+    route = Route(route.engine, plan, route.holds_logits)
+    if route.holds_logits or route.engine is REFERENCE:
+        return route.on_chunk(source.like)
+    return route._replace(by_rows=True, is_early=_can_be_early(source, route.engine, objective))
+
+
+def _in_pytorch(
+    reason: str, route: Route, source: Source, objective: Objective, backend: str
+) -> Route:
+    if source.shards:
+        raise TypeError(f"a DTensor is not possible here: {reason}")
+    if backend == "fused" and isinstance(source.data, Tensor) and source.hidden is None:
+        raise _refusal(reason)
+    return _on_rows(WHOLE_ROWS, route, source, objective)
+
+
+def _of_table(plan: Plan, route: Route, source: Source, objective: Objective) -> Route:
+    """For a loss that the chunk loop cannot hold. Early by rows, it still takes three products."""
+    if source.shards or route.samples:
+        return route
+    if route.holds_logits or route.by_rows or _can_be_early(source, route.engine, objective):
+        return _on_rows(plan, route, source, objective)
+    return route
+
+
+def _table_for(source: Source, objective: Objective, backend: str, *others: Tensor | None) -> Route:
+    if objective.moment == "logit_squares":  # no entry of that gradient is small
+        source = source._replace(gradient_samples=0)
+    return for_table(source, backend, objective.cost, objective.q, objective.weight, *others)
+
+
+def for_deferral(source: Source, objective: Objective, backend: str, *others: Tensor) -> Route:
+    route = _table_for(source, objective, backend, *others)
+    if reason := _needs_whole_rows(objective):
+        return _in_pytorch(reason, route, source, objective, backend)
+    return _of_table(TABLE, route, source, objective)
 
 
 def _fits_in_loop(source: Source, task: Task, engine: Engine) -> bool:
@@ -145,30 +213,31 @@ def _fits_in_loop(source: Source, task: Task, engine: Engine) -> bool:
     return like.dtype != torch.float16 and not phi.fn(probe).requires_grad
 
 
-def for_loss(source: Source, task: Task, backend: str) -> Route:
-    objective = task.objective
-    if objective.moment == "logit_squares":  # no entry of that gradient is small
-        source = source._replace(gradient_samples=0)
-    engine, _, holds_logits, samples = for_table(
-        source,
-        backend,
-        task.target,
-        task.reject_logit,
-        objective.cost,
-        objective.q,
-        objective.weight,
-    )
-    if reason := _needs_whole_rows(task):
-        if source.shards:
-            raise TypeError(f"a DTensor is not possible here: {reason}")
-        if backend == "fused":
-            raise RuntimeError(f"backend='fused' is not possible here: {reason}")
-        return Route(REFERENCE if obstacle_for(source.like) else engine, WHOLE_ROWS, True)
-    if engine is REFERENCE or source.shards or objective.needs_grad or samples:
-        fused = False
-    elif holds_logits:
-        fused = type(objective.phi) is str
-    else:
-        has_kernel = type(objective.phi) is str and not obstacle_for(source.like)
-        fused = has_kernel or _fits_in_loop(source, task, engine)
-    return Route(engine, FUSED if fused else TABLE, holds_logits, samples)
+def for_loss(
+    source: Source, task: Task, backend: str, serves_soft: Callable[[Task], bool]
+) -> Route:
+    objective, target = task.objective, task.target
+    route = _table_for(source, objective, backend, target, task.reject_logit, task.shares)
+    if reason := _needs_whole_rows(objective):
+        return _in_pytorch(reason, route, source, objective, backend)
+    engine, holds_logits = route.engine, route.holds_logits
+    may_fuse = not (engine is REFERENCE or source.shards or objective.needs_grad)
+    is_built_in = may_fuse and type(objective.phi) is str
+    has_kernel = is_built_in and (holds_logits or not obstacle_for(source.like))
+    if task.shares is not None:
+        is_learnt = task.shares.requires_grad and torch.is_grad_enabled()
+        is_soft = has_kernel and not is_learnt and serves_soft(task)
+        return _of_table(SOFT if is_soft else TABLE, route, source, objective)
+    if target.is_floating_point():
+        if has_kernel and serves_soft(task):
+            return _on_rows(SOFT, route, source, objective)
+        return _in_pytorch(
+            "these probability targets need whole rows", route, source, objective, backend
+        )
+    if route.by_rows:
+        return _on_rows(FUSED if has_kernel else TABLE, route, source, objective)
+    if route.samples or not (
+        has_kernel or (may_fuse and not holds_logits and _fits_in_loop(source, task, engine))
+    ):
+        return route
+    return Route(engine, FUSED, holds_logits)

@@ -1,27 +1,34 @@
-"""Where a call's logits come from: a tensor, or a linear layer. Either may be sharded."""
+"""Where a call's logits come from: a tensor, a linear layer, or a module to be called."""
 
 import math
 import numbers
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core import arguments
-from .._core.dtypes import in_compute_type
+from .._core.dtypes import compute_dtype, in_compute_type
+from .._core.labels import Target
 from .._core.layer import Layer
 from .._core.rows import without_ignored
 from .._core.table import Columns, row_shape
 from .._core.tracing import is_distributed, whole
 from .._kernels.chunks import tiling_for
 from .._kernels.products import on_usual_rows
+from .called import Called, extremes_of, times
 from .shards import Shards
+
+# Tensors of a row's size, in the compute type, that a step by chunks of rows is taken to hold.
+_COPIES = 2  # the logits and their gradient
+_COPIES_IN_PYTORCH = 8  # the temporaries of two calls of a Φ, and of their backward
+_COPIES_IN_A_CALL = 3  # those of an adapter
 
 
 class Source(NamedTuple):
     """Checked, and made of this rank's plain tensors."""
 
-    data: Tensor | Layer
+    data: Tensor | Layer | Called
     like: Tensor  # of the logits' dtype and device
     rows: tuple[int, ...]  # as the user shaped them; a layer's are flattened
     dim: int
@@ -33,6 +40,7 @@ class Source(NamedTuple):
     hidden: Tensor | None = None  # that sharded logits were made from, for the ranks to compare
     is_flat: bool = False
     gradient_samples: int = 0  # 0 asks for the exact gradient
+    why_held: str = ""  # for logits that a layer had to make all at once
 
     def classes(self, tail: int) -> int:
         return arguments.class_count("linear_weight" if self.is_flat else "input", self.width, tail)
@@ -56,6 +64,16 @@ class Source(NamedTuple):
     def scratch(self) -> int:
         return self.scratch_bytes or tiling_for(self.like).scratch_bytes
 
+    def row_bytes(self, in_pytorch: bool) -> int:
+        copies = _COPIES + _COPIES_IN_PYTORCH * in_pytorch
+        copies += _COPIES_IN_A_CALL * isinstance(self.data, Called)
+        return copies * self.width * compute_dtype(self.like.dtype).itemsize
+
+    def rows_at_once(self, in_pytorch: bool) -> int:
+        """Whole rows within the scratch, for work in PyTorch's operators or in the kernels."""
+        rows = max(self.scratch // self.row_bytes(in_pytorch), 1)
+        return rows - rows % 32 if rows > 32 else rows
+
     def heated(self, temperature: float | Tensor) -> "Source":
         """With the logits divided by a positive number, before any cap and after any rounding."""
         if isinstance(temperature, Tensor):
@@ -64,8 +82,10 @@ class Source(NamedTuple):
 
     def held(self, target: Tensor | None = None, ignore_index: int = -1) -> Tensor:
         """All of this rank's logits at once, not yet scaled or capped."""
-        if not isinstance(self.data, Layer):
+        if isinstance(self.data, Tensor):
             return self.data
+        if isinstance(self.data, Called):
+            return self.data.logits()
         hidden, weight, bias = self.data.counted(target, ignore_index)
         return on_usual_rows(lambda x: torch.nn.functional.linear(x, weight, bias), hidden)
 
@@ -95,13 +115,6 @@ def _split(scale: float | Tensor, softcap: float | None, like: Tensor) -> _Trans
     return _Transform(size, float(softcap or 0), scale / size)
 
 
-def _times(logits: Tensor, sign: Tensor) -> Tensor:
-    """A class masked with -inf stays so, and stays out of the gradient of `sign`."""
-    masked = logits == -torch.inf
-    wide = in_compute_type(logits.masked_fill(masked, 0), logits)
-    return torch.where(masked, logits.detach(), (wide * sign).to(logits.dtype))
-
-
 def from_logits(input: Tensor, dim: int) -> Source:
     dim = arguments.class_dim(input, dim)
     rows, width = row_shape(input, dim), input.shape[dim]
@@ -118,8 +131,46 @@ def from_output(
     source = from_logits(logits, -1)
     data, (scale, softcap, sign) = source.like, _split(logit_scale, softcap, source.like)
     if sign is not None:
-        data = _times(data, source.shards.shared(sign) if source.shards else sign)
+        data = times(data, source.shards.shared(sign) if source.shards else sign)
     return source._replace(data=data, scale=scale, softcap=softcap, hidden=hidden)
+
+
+def _checked_scratch(scratch_bytes: int | None) -> int | None:
+    if scratch_bytes is not None and not scratch_bytes >= 1:
+        raise ValueError(f"scratch_bytes must be positive, got {scratch_bytes}")
+    return scratch_bytes and int(scratch_bytes)
+
+
+def from_module(
+    module: nn.Module,
+    input: Tensor,
+    width: int,
+    logit_scale: float | Tensor,
+    softcap: float | None,
+    scratch_bytes: int | None,
+) -> Source:
+    """As `from_layer`, for a layer that will be called on some rows at a time."""
+    rows, (scale, softcap, sign) = tuple(input.shape[:-1]), _split(logit_scale, softcap, input)
+    hidden = input.reshape(math.prod(rows), input.shape[-1])
+    trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    called = Called(hidden, module, dict(trained), sign, None)
+    return Source(
+        called,
+        hidden,
+        rows,
+        1,
+        width,
+        scale,
+        softcap,
+        _checked_scratch(scratch_bytes),
+        is_flat=True,
+    )
+
+
+def with_extremes(source: Source) -> Source:
+    called = source.data
+    assert isinstance(called, Called)
+    return source._replace(data=called._replace(extremes=extremes_of(called.hidden)))
 
 
 def _check_layer(input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -173,20 +224,19 @@ def from_layer(
     logit_scale: float | Tensor,
     softcap: float | None,
     scratch_bytes: int | None,
-    target: Tensor | None = None,
+    target: Target | None = None,
     ignore_index: int = -1,
     *,
     gradient_samples: int | None = None,
 ) -> Source:
     """`target` says which rows to keep out of a tensor `logit_scale`'s gradient."""
     _check_layer(input := whole(input), weight, bias)
-    if scratch_bytes is not None and not scratch_bytes >= 1:
-        raise ValueError(f"scratch_bytes must be positive, got {scratch_bytes}")
+    scratch_bytes = _checked_scratch(scratch_bytes)
     rows, width, samples = tuple(input.shape[:-1]), weight.shape[0], check_samples(gradient_samples)
     scale, softcap, sign = _split(logit_scale, softcap, input)
-    if sign is not None and isinstance(target, Tensor) and not target.is_floating_point():
-        labels = arguments.class_indices(target, rows, input.device)
-        input = without_ignored(input, labels, ignore_index)
+    if sign is not None:
+        labels = arguments.row_labels(target, rows, input, ignore_index)
+        input = input if labels is None else without_ignored(input, labels, ignore_index)
     if input.dim() != 2:  # a needless view would stop autograd from adding to the gradient in place
         input = input.reshape(math.prod(rows), weight.shape[1])
     layer, shards = Layer(input, weight, bias), None
@@ -197,10 +247,8 @@ def from_layer(
         layer = layer._replace(bias=whole(bias))
     if sign is not None:
         hidden = (in_compute_type(layer.hidden, input) * sign).to(input.dtype)
-        layer = Layer(
-            hidden, layer.weight, None if layer.bias is None else _times(layer.bias, sign)
-        )
-    layer, scratch_bytes = _autocast(layer), scratch_bytes and int(scratch_bytes)
+        layer = Layer(hidden, layer.weight, None if layer.bias is None else times(layer.bias, sign))
+    layer = _autocast(layer)
     return Source(
         layer,
         layer.hidden,

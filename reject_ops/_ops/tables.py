@@ -12,10 +12,21 @@ from torch import Tensor
 from .._core import sampling
 from .._core.layer import Layer
 from .._core.sampling import Sampling
-from .._core.table import Columns, fields_of, merge
-from . import agreement, linear, logits, sampled
-from .routes import Route
+from .._core.table import TAIL, Columns, fields_of, merge
+from . import agreement, linear, logits, row_chunks, sampled
+from .routes import REFERENCE, Route
+from .row_chunks import Job, Results
 from .sources import Source
+
+
+def _by_rows(route: Route, source: Source, target: Tensor | None, columns: Columns) -> Tensor:
+    inner = route.on_chunk(source.like)
+
+    def of_chunk(held: Source, target: Tensor | None = None) -> Results:
+        return (logits.statistics(inner.engine, held.held(), target, columns),)
+
+    job = Job(of_chunk, {} if target is None else {"target": target}, inner.engine is REFERENCE)
+    return row_chunks.results(route.engine, source, job)[0]
 
 
 def _local(
@@ -28,6 +39,8 @@ def _local(
 ) -> Tensor:
     """With the watch's table under it. Logits that are held need no watch."""
     layer, engine = source.data, route.engine
+    if route.by_rows:
+        return _by_rows(route, source, target, columns)
     if route.holds_logits or not isinstance(layer, Layer):
         held = source.held(target, columns.ignore_index)
         return logits.statistics(engine, held, target, columns, inplace)
@@ -43,7 +56,7 @@ def _local(
 
 def _own_width(source: Source) -> int:
     data = source.data
-    return data.weight.shape[0] if isinstance(data, Layer) else data.shape[source.dim]
+    return data.weight.shape[0] if isinstance(data, Layer) else source.held().shape[source.dim]
 
 
 def _own_columns(source: Source, columns: Columns) -> Columns:
@@ -82,10 +95,9 @@ def _merged(
             hidden = torch.where(counted[..., None], hidden.detach(), 0)
 
     # Zeros stand for the columns of the tail that other ranks hold.
-    fields = fields_of(table)
-    common, before = len(fields) - tail, min(max(start - classes, 0), columns.tail)
-    fields[common:] = [blank] * before + fields[common:]
-    fields += [blank] * (columns.fields - len(fields))
+    fields, before = fields_of(table), min(max(start - classes, 0), columns.tail)
+    own = slice(TAIL, TAIL + tail)
+    fields[own] = [blank] * before + fields[own] + [blank] * (columns.tail - before - tail)
     parts = agreement.gathered(shards, torch.stack(fields), classes, misfit, hidden, **per_row)
     return merge(parts, widths, columns)
 

@@ -7,13 +7,13 @@ that makes the first. It lets a training step decide without another matrix prod
 from collections.abc import Sequence
 
 from .._core.table import Columns
-from .packing import Argument, Packed, pack_columns, unpack_columns
+from .packing import Argument, Packed, pack_unpicked, unpack_columns
 
 WATCH = "Tensor? watch_scale=None, Tensor? watch_power=None, str? watch=None"
 
 
 def pack_watch(watch: Columns | None) -> Packed:
-    return () if watch is None else pack_columns(watch)
+    return () if watch is None else pack_unpicked(watch)
 
 
 def split_watch(schema: str, packed: Sequence[Argument]) -> tuple[Packed, Columns | None]:

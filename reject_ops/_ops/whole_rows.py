@@ -1,4 +1,5 @@
-"""The losses that need whole rows in PyTorch: any callable Φ, and probability targets."""
+"""The losses that need whole rows in PyTorch: any callable Φ, and the definition of
+soft targets."""
 
 from collections.abc import Callable
 
@@ -6,24 +7,27 @@ import torch
 from torch import Tensor
 
 from .._core import ranges, reference
-from .._core.objective import CHOW, FromLogProb, Objective
+from .._core.labels import Mixture
+from .._core.objective import CHOW, Objective
 from .._core.rows import Rows, surely_finite, weighed, without_ignored
 from .._core.table import EXP_SUM, SHIFT, Columns
 from .._core.tracing import can_read
 from .._kernels.native import Task
-from . import logits
-from .routes import Engine
-from .sources import Source
+from .logits import statistics
+from .routes import REFERENCE, Engine
 
 
-def _whole_rows(source: Source, task: Task, labels: Tensor | None) -> Tensor:
-    """(..., K + 1) in the compute type, as Φ takes them."""
-    ignore_index, reject = task.objective.ignore_index, task.reject_logit
-    u = source.held(labels, ignore_index).movedim(source.dim, -1)
+def rows_of(logits: Tensor, labels: Tensor | None, columns: Columns) -> Tensor:
+    """(..., columns) in the compute type, with the ignored rows zeroed."""
+    u = logits.movedim(columns.dim, -1)
     if labels is not None:
-        u = without_ignored(u, labels, ignore_index)
-    u = reference.transformed(u, task.columns)
-    if reject is None:
+        u = without_ignored(u, labels, columns.ignore_index)
+    return reference.transformed(u, columns)
+
+
+def _with_reject(u: Tensor, task: Task, labels: Tensor | None) -> Tensor:
+    """(..., K + 1), as Φ takes them."""
+    if (reject := task.reject_logit) is None:
         return u
     if labels is not None:
         reject = Rows.of(labels, task.objective).only(reject)
@@ -34,52 +38,68 @@ def _whole_rows(source: Source, task: Task, labels: Tensor | None) -> Tensor:
     return u * task.columns.power if task.columns.moment == "exp_power" else u
 
 
-def loss(engine: Engine, source: Source, task: Task) -> Tensor:
+def loss(engine: Engine, logits: Tensor, task: Task) -> Tensor:
     target, objective, phi = task.target, task.objective, task.objective.phi
-    u = _whole_rows(source, task, None if target.is_floating_point() else target)
     if target.is_floating_point():
-        if not isinstance(phi, str | FromLogProb):
-            raise TypeError(f"probability targets need a built-in phi or FromLogProb, got {phi!r}")
+        u = _with_reject(rows_of(logits, None, task.columns), task, None)
         losses = _expected_losses(engine, u, _checked(target.to(u.dtype), objective), objective)
         return losses if objective.reduction == "none" else getattr(losses, objective.reduction)()
-    classes = u.shape[-1] - 1
-    rows = Rows.checked(target, objective, classes)
+
+    classes = logits.shape[task.columns.dim] - task.columns.tail
+    if task.shares is None:
+        rows = Rows.checked(target, objective, classes)
+        label, labels, shares = target, rows.label[None], None
+    else:
+        mixture = Mixture.of(target, task.shares, objective.ignore_index)
+        unweighted = objective._replace(weight=None)
+        label, labels, shares = mixture.checked(objective if callable(phi) else unweighted, classes)
+        rows = Rows.of(label, unweighted)
+        labels = rows.only(labels)
+    u = _with_reject(rows_of(logits, label, task.columns), task, label)
     if callable(phi):
-        return rows.reduced(_callable_losses(phi, u, rows))
-    probs = (torch.arange(classes, device=u.device) == rows.label[..., None]).to(u.dtype)
+        *each, rejecting = phi_at(phi, u, [*labels.unbind(), torch.full_like(label, classes)])
+        losses = torch.stack(each) + weighed(rows.mass(u.dtype), rejecting)
+        return rows.reduced(losses[0] if shares is None else weighed(shares, losses).sum(0))
+    shares = torch.ones_like(labels, dtype=u.dtype) if shares is None else shares
+    probs = u.new_zeros(*label.shape, classes).scatter_add(
+        -1, labels.movedim(0, -1), shares.movedim(0, -1)
+    )
     if isinstance(objective.cost, Tensor):
         objective = objective._replace(cost=rows.only(objective.cost))
     return rows.reduced(_expected_losses(engine, u, probs, objective), weigh=False)
 
 
-def _callable_losses(phi: Callable[[Tensor, Tensor], Tensor], u: Tensor, rows: Rows) -> Tensor:
-    u, labels = u.reshape(-1, u.shape[-1]), rows.label.flatten()
-    terms = [phi(u, labels), phi(u, torch.full_like(labels, u.shape[-1] - 1))]
-    if terms[0].shape != labels.shape:
+def definition(logits: Tensor, task: Task) -> Tensor:
+    """The loss of a soft target in plain PyTorch, differentiable to any order."""
+    if task.shares is None:
+        return loss(REFERENCE, logits, task)
+    mixture = Mixture.of(task.target, task.shares, task.objective.ignore_index)
+    columns = task.columns._replace(picked=mixture.labels)
+    table = reference.reduce(logits, mixture.label, columns)
+    classes = logits.shape[columns.dim] - columns.tail
+    return reference.mixed_loss(table, mixture, columns, task.objective, task.reject_logit, classes)
+
+
+def phi_at(
+    phi: Callable[[Tensor, Tensor], Tensor], u: Tensor, entries: list[Tensor]
+) -> list[Tensor]:
+    """A callable Φ(u, j) for each j of `entries`."""
+    u = u.reshape(-1, u.shape[-1]).contiguous()
+    terms = [phi(u, entry.flatten()) for entry in entries]
+    if terms[0].shape != u.shape[:1]:
         raise ValueError(
-            f"phi must return one loss a row, shaped {tuple(labels.shape)}, got "
+            f"phi must return one loss a row, shaped {tuple(u.shape[:1])}, got "
             f"{tuple(terms[0].shape)}. Give it reduction='none'."
         )
-    phi_label, phi_reject = (term.reshape(rows.label.shape) for term in terms)
-    return phi_label + weighed(rows.mass(u.dtype), phi_reject)
+    return [term.reshape(entries[0].shape) for term in terms]
 
 
 def _checked(probs: Tensor, objective: Objective) -> Tensor:
-    if objective.ignore_index >= 0:
-        raise ValueError("ignore_index does not apply to probability targets")
-    if not probs.numel():
-        return probs
-    # One pass where it can be, but ONNX has no aminmax.
-    low, high = probs.detach().aminmax() if can_read(probs) else (probs.min(), probs.max())
-    zero = ranges.forbid(
-        (low < -0.01) | (high > 1.01),
-        "a floating-point target must hold probabilities, in [0, 1]. For a teacher's logits or "
-        "log-probabilities, pass their softmax.",
-    )
+    probs = ranges.checked_shares(probs, "a floating-point target")
     for name, value in (("cost", objective.cost), ("q", objective.q)):
-        if isinstance(value, Tensor):
-            zero = zero + ranges.require(value, name, 1)
-    return probs if can_read(zero) else probs + zero
+        if isinstance(value, Tensor) and not can_read(zero := ranges.require(value, name, 1)):
+            probs = probs + zero
+    return probs
 
 
 def _shares(probs: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
@@ -106,7 +126,7 @@ def _weighed_sum(shares: Tensor, terms: Tensor) -> Tensor:
 def _expected_losses(engine: Engine, u: Tensor, probs: Tensor, objective: Objective) -> Tensor:
     shares, total = _shares(probs, objective)
     if objective.phi != "least_squares":
-        table = logits.statistics(engine, u, None, Columns(u.dim() - 1, 0, "none", -1))
+        table = statistics(engine, u, None, Columns(u.dim() - 1, 0, "none", -1))
         u, log_total = u - table[SHIFT].detach()[..., None], table[EXP_SUM].log()
         if objective.phi == "ce":  # linear in log p, which saves a pass
             return total * log_total - _weighed_sum(shares, u)

@@ -1,0 +1,182 @@
+"""Targets of a few labels a row."""
+
+import oracle
+import pytest
+import torch
+import torch.nn.functional as F
+from oracle import (
+    INF,
+    NAN,
+    PHIS,
+    REDUCTIONS,
+    assert_near,
+    assert_same_with_gradient,
+    pick,
+    seeded_cases,
+)
+from torch import nn
+
+from reject_ops import (
+    FromLogProb,
+    RejectHead,
+    RejectLoss,
+    WeightedLabels,
+    linear_reject_loss,
+    reject_loss,
+)
+from reject_ops._kernels import chunks
+
+FOCAL = FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)
+HINGE = nn.MultiMarginLoss(reduction="none")
+
+
+def target_of(rows, classes, count):
+    """With repeats, padding whose weight is NaN, and an ignored first row."""
+    labels, weights = torch.randint(classes, (*rows, count)), torch.rand(*rows, count)
+    labels[torch.rand(labels.shape) < 0.2] = -100
+    labels.view(-1, count)[0] = -100
+    return labels, weights.masked_fill(labels == -100, NAN)
+
+
+def options_for(phi, rows, classes):
+    options = {"phi": phi, "weight": pick(None, torch.rand(classes))}
+    if phi == "ce":
+        options["label_smoothing"] = pick(0.0, 0.2)
+    if pick(True, False):
+        options["reject_logit"] = torch.randn(rows, requires_grad=True)
+        options["anchored"] = phi != "least_squares" and pick(True, False)
+    return options
+
+
+@pytest.mark.parametrize("phi", [*PHIS, FOCAL, HINGE])
+@seeded_cases(8)
+def test_on_logits(default_backend, phi):
+    backend = "auto" if phi is HINGE else default_backend.name
+    options, reduction = options_for(phi, (4, 3), 9), pick(*REDUCTIONS)
+    u = torch.randn(4, 9 + ("reject_logit" not in options), 3).to(pick(*oracle.DTYPES))
+    u[0, :, 0], (labels, weights) = NAN, target_of((4, 3), 9, pick(1, 2, 12))
+    cost = torch.rand(4, 3)
+    leaves = [u.requires_grad_(), *pick([], [weights.requires_grad_], [cost.requires_grad_])]
+    leaves = [leaf() if callable(leaf) else leaf for leaf in leaves]
+    leaves += [options["reject_logit"]] if "reject_logit" in options else []
+
+    def one_label(y):
+        return oracle.loss(wide, y, cost, reduction="none", **options)
+
+    wide = u.double()
+    want = oracle.mixed(one_label, labels, weights, reduction)
+    placed = {
+        k: v.to(default_backend.device) if torch.is_tensor(v) else v for k, v in options.items()
+    }
+    u_, labels_, weights_, cost_ = (
+        t.to(default_backend.device) for t in (u, labels.mT, weights.mT, cost)
+    )
+    target = WeightedLabels(labels_, weights_)
+    got = reject_loss(u_, target, cost_, reduction=reduction, backend=backend, **placed)
+    assert_near(got, want, 1e-5)
+    upstream = torch.randn(want.shape)
+    exact = torch.autograd.grad(want, [wide, *leaves[1:]], upstream.double())
+    for pair in zip(torch.autograd.grad(got, leaves, upstream.to(got)), exact, strict=True):
+        assert_near(*pair, 1e-5 if u.dtype == torch.float64 else None)
+
+
+@pytest.mark.parametrize("phi", [*PHIS, FOCAL, HINGE])
+@seeded_cases(8)
+def test_through_a_layer(monkeypatch, device, phi):
+    monkeypatch.setattr(chunks, "CPU_TILING", chunks.CPU_TILING._replace(classes=4))
+    options, reduction = options_for(phi, (4, 5), 9), pick(*REDUCTIONS)
+    width = 9 + ("reject_logit" not in options)
+    x, w, b = (torch.randn(*shape) for shape in ((4, 5, 6), (width, 6), (width,)))
+    x[0, 0], (labels, weights) = NAN, target_of((4, 5), 9, pick(1, 2, 12))
+    leaves = [t.requires_grad_() for t in (x, w, b)]
+    options |= {"linear_bias": b, "softcap": pick(None, 3.0), "logit_scale": 0.5}
+    if pick(True, False):
+        options["logit_scale"] = torch.tensor(0.5, requires_grad=True)
+        leaves.append(options["logit_scale"])
+
+    def one_label(y):
+        return oracle.linear_loss(x, w, y, 0.2, reduction="none", **options)
+
+    want = oracle.mixed(one_label, labels, weights, reduction)
+    placed = {k: v.to(device) if torch.is_tensor(v) else v for k, v in options.items()}
+    x_, w_, *target = (t.to(device) for t in (x, w, labels, weights))
+    got = linear_reject_loss(
+        x_, w_, tuple(target), 0.2, reduction=reduction, scratch_bytes=3000, **placed
+    )
+    assert_same_with_gradient(got, want, *leaves)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"phi": phi} for phi in PHIS),
+        {"label_smoothing": 0.1},
+        {"label_smoothing": 0.1, "weight": torch.arange(9.0)},
+    ],
+)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_head_gives_the_loss_of_the_probabilities(options, reduction):
+    head = RejectHead(6, 9, 0.2, reduction=reduction, scratch_bytes=3000, **options)
+    x, labels, weights = torch.randn(20, 6), torch.randint(9, (20, 2)), torch.tensor([0.7, 0.3])
+    probs = (F.one_hot(labels, 9) * weights[:, None]).sum(1)
+    got, decision = head(x, WeightedLabels(labels, weights), return_decision=True)
+    assert_same_with_gradient(got, head(x, probs), head.linear.weight)
+    assert torch.equal(decision.label, head(x).label)
+
+
+@pytest.mark.parametrize("phi", [*oracle.SOFTMAX_PHIS, FOCAL])
+def test_peaked_rows_and_masked_labels_of_weight_zero(default_backend, phi):
+    u, y = oracle.problem(6, 50)
+    u[:, 0], y = -INF, y.clamp(min=1)
+    u = oracle.peaked(u, y).float().requires_grad_()
+    target = torch.stack([0 * y, y, y], 1), torch.tensor([0, 0.5, 0.5])
+    target = WeightedLabels(*(t.to(default_backend.device) for t in target))
+    got = RejectLoss(1.0, phi=phi, backend=default_backend.name)(
+        u.to(default_backend.device), target
+    )
+    assert_same_with_gradient(got, oracle.loss(u, y, 1.0, phi=phi), u)
+
+
+@pytest.mark.parametrize("phi", ["ce", FOCAL])
+def test_nothing_as_large_as_the_logits_is_made_in_place(phi):
+    u = torch.randn(64, 20001, requires_grad=True)
+    logits, target = u * 1, WeightedLabels(torch.randint(20000, (64, 4)), torch.tensor(0.25))
+    with oracle.peak_bytes() as peak:
+        torch.autograd.grad(reject_loss(logits, target, 0.2, phi=phi, inplace=True), logits)
+    assert peak[0] < u.nbytes / 10
+
+
+@pytest.mark.parametrize("phi", ["squared", FOCAL])
+def test_second_derivatives_and_compiling(phi):
+    x, w = (torch.randn(*shape).double().requires_grad_() for shape in ((4, 2), (5, 2)))
+    target = WeightedLabels(*target_of((4,), 4, 3))
+
+    def losses(x, w):
+        on_logits = reject_loss(x @ w.t(), target, 0.2, phi=phi)
+        return on_logits + linear_reject_loss(x, w, target, 0.3, phi=phi, scratch_bytes=500)
+
+    assert torch.autograd.gradgradcheck(losses, (x, w), fast_mode=True)
+    compiled = torch.compile(losses, fullgraph=True, backend="aot_eager")
+    assert_same_with_gradient(compiled(x, w), losses(x, w), x, w)
+
+
+@pytest.mark.parametrize("phi", ["ce", FOCAL, HINGE])
+@pytest.mark.parametrize("layer", [False, True])
+def test_bad_targets_are_named(phi, layer):
+    u, labels, weights = torch.randn(4, 6), torch.randint(5, (4, 2)), torch.tensor([0.9, 0.1])
+    beyond = labels.clone()
+    beyond[2, 1] = 5
+    for error, message, target in [
+        (IndexError, "last column", (beyond, weights)),
+        (IndexError, "got -1", (labels.masked_fill(beyond == 5, -1), weights)),
+        (ValueError, "probabilities", (labels, weights.log())),
+        (TypeError, "Labels come first", u.softmax(1).topk(2)),
+        (ValueError, r"must be \(4, M\)", (labels[:, 0], weights)),
+        (ValueError, "must broadcast", (labels, torch.ones(4))),
+        (TypeError, "weights must be a tensor", (labels, 0.5)),
+    ]:
+        with pytest.raises(error, match=message):
+            if layer:
+                linear_reject_loss(u, torch.eye(6), target, 0.2, phi=phi)
+            else:
+                reject_loss(u, target, 0.2, phi=phi)
