@@ -130,7 +130,9 @@ inline std::pair<SoftProblem, Gradient> soft_problem(const SoftArgs& args,
                                                      const std::optional<GradientArgs>& out) {
   const auto& [input, goal, given, d_given, few] = args;
   const Sizes& own = std::get<3>(input);
-  const Sizes& written = out ? std::get<1>(*out) : own;
+  GradientArgs wanted = out.value_or(GradientArgs{});
+  Sizes& written = std::get<1>(wanted);
+  if (!std::get<0>(wanted)) written = own;  // no gradient for the logits
   const Sizes& target = given ? std::get<2>(*given) : own;
   const Sizes& d_target = d_given ? std::get<2>(*d_given) : own;
   SoftProblem problem{logits(input, written, target, d_target), objective(goal), {}, {}};
@@ -156,7 +158,7 @@ inline std::pair<SoftProblem, Gradient> soft_problem(const SoftArgs& args,
     problem.probabilities = {operand(given.value()), d_given ? operand(*d_given) : Operand{}, 1, 0};
     problem.smooth_the_target();
   }
-  return {problem, out ? gradient(*out, input, target, d_target) : Gradient{}};
+  return {problem, gradient(wanted, input, target, d_target)};
 }
 
 // `Backend` is built from its Args and has reduce, forward and expand, the last two also for soft

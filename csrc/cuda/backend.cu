@@ -192,7 +192,7 @@ void Backend::soft_expand(const SoftProblem& problem, const Table& table,
     };
     if (const Operand& out = problem.probabilities.gradient; out.data)
       run(expand_to_probabilities<C>, out.layout);
-    if (!gradient.data && !gradient.reject_logit) return;
+    if (!gradient.data) return;
     with_differentiable_moment(logits.moment, [&](auto tag) {
       run(expand_probabilities<C, decltype(tag)::value>, gradient.layout);
     });

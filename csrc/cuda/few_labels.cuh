@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<C>)
     if (labels[slot] == few.ignore_index) continue;
     assert_class(labels[slot], objective);
     assert(!(weights[slot] < C(-kSlack) || weights[slot] > C(1 + kSlack)) &&
-           "reject_ops: the weights of labels must be in [0, 1]");
+           "reject_ops: the labels' weights must hold probabilities, in [0, 1]");
     const C logit = Math<C>::max(C(-INFINITY), of_logits.get(labels[slot]));
     if (logit > top || pivot == share.width) top = logit, pivot = slot;
   }
@@ -61,7 +61,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<C>)
   const Strip<C> out(operand(gradient, logits), share.row, 0);
   for (int slot = 1 + share.lane; slot < share.width; slot += share.group) {
     const int64_t column = few.column(slot, share.row);
-    if (column >= 0) out.set(column, *table.at<C>(logit_field(slot), share.row) * scale);
+    if (column < 0 || column >= logits.classes) continue;
+    out.set(column, *table.at<C>(logit_field(slot), share.row) * scale);
   }
 }
 

@@ -128,12 +128,11 @@ __global__ void __launch_bounds__(kThreads, kResidentSoftBlocks<C>)
   if (blockIdx.y == 0 && share.lane == 0) {
     const C d_reject = row.get(kTail) * scale;
     if (gradient.reject_logit) static_cast<C*>(gradient.reject_logit)[share.row] = d_reject;
-    if (logits.tail && out) {
+    if (logits.tail) {
       out.set(logits.classes,
               d_reject * stage.transform(stage.of_logits.get(logits.classes)).slope);
     }
   }
-  if (!out) return;
   const SoftExpansion<Math<C>, moment> formula(row, scale, curve);
   out.each_run(share, packed, [&](const Run<C>& run) {
     stage.read(run);

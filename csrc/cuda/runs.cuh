@@ -42,10 +42,8 @@ class Strip {
       : dtype_(operand.dtype),
         stride_(operand.layout.class_stride),
         data_(static_cast<char*>(operand.data)) {
-    if (data_) data_ += (operand.layout.offset(row) + first * stride_) * size();
+    data_ += (operand.layout.offset(row) + first * stride_) * size();
   }
-
-  __device__ explicit operator bool() const { return data_; }
 
   // Calls visit(run) for this thread's runs. Packed ones are aligned in this strip.
   template <class Visit>

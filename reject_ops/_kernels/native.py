@@ -96,7 +96,7 @@ def labels_struct(target: Tensor | None, columns: Columns) -> Struct:
     return address(target), columns.ignore_index, columns.first_class
 
 
-def _objective(task: Task, classes: int) -> Struct:
+def objective_struct(task: Task, classes: int) -> Struct:
     objective = task.objective
     return (
         _PHIS[objective.phi],
@@ -111,11 +111,15 @@ def _objective(task: Task, classes: int) -> Struct:
     )
 
 
-def _losses(loss: Tensor, divisor: Tensor | None, reduction: str) -> Struct:
+def losses_struct(loss: Tensor, divisor: Tensor | None, reduction: str) -> Struct:
     return loss.data_ptr(), reduction == "none", reduction == "mean", address(divisor)
 
 
-def _gradient(out: LogitGradients, upstream: float | Tensor, divisor: float | Tensor) -> Struct:
+def gradient_struct(
+    out: LogitGradients | None, upstream: float | Tensor, divisor: float | Tensor
+) -> Struct:
+    if out is None:
+        return 0, (), _per_row(upstream), _per_row(divisor), 0
     return (
         out.logits.data_ptr(),
         out.logits.stride(),
@@ -125,7 +129,7 @@ def _gradient(out: LogitGradients, upstream: float | Tensor, divisor: float | Te
     )
 
 
-def _reachable(logits: Tensor) -> Tensor:
+def reachable(logits: Tensor) -> Tensor:
     return logits if logits.dim() <= MAX_DIMS else logits.contiguous()
 
 
@@ -139,7 +143,7 @@ def reduce(
     logits: Tensor, target: Tensor | None, columns: Columns, out: Tensor | None = None
 ) -> Tensor:
     """The table of statistics. A target outside these columns is a row without a label."""
-    logits = _reachable(logits)
+    logits = reachable(logits)
     table = on_huge_pages(new_table(logits, columns)) if out is None else out
     if columns.moment == SUMMARY:
         table[TAIL] = reduce(logits, None, columns._replace(moment="argmax_alone"), table)[EXTRA]
@@ -164,14 +168,14 @@ def _forward(logits: Struct | None, task: Task, classes: int, out: Forward, redu
         out.table.data_ptr(),
         task.target.numel(),
         DTYPE_CODES[out.table.dtype],
-        _objective(task, classes),
-        _losses(out.loss, out.divisor, reduction),
+        objective_struct(task, classes),
+        losses_struct(out.loss, out.divisor, reduction),
     ):
         _refuse(task, classes)
 
 
 def forward(logits: Tensor, task: Task) -> Forward:
-    logits, columns, reduction = _reachable(logits), task.columns, task.objective.reduction
+    logits, columns, reduction = reachable(logits), task.columns, task.objective.reduction
     out = new_forward(logits, task.target, reduction)
     on_huge_pages(out.table)
     classes = logits.shape[columns.dim] - columns.tail
@@ -183,7 +187,7 @@ def one_read(
     logits: Tensor, task: Task, out: LogitGradients | None = None, upstream: float = 1.0
 ) -> Tensor:
     """The loss, on the CPU and without a table. It fills `out` in the same pass."""
-    logits, columns, reduction = _reachable(logits), task.columns, task.objective.reduction
+    logits, columns, reduction = reachable(logits), task.columns, task.objective.reduction
     loss = new_losses(logits, task.target, reduction)
     classes = logits.shape[columns.dim] - columns.tail
     if not launch(
@@ -191,9 +195,9 @@ def one_read(
         logits,
         logits_struct(logits, columns),
         labels_struct(task.target, columns),
-        _objective(task, classes),
-        _losses(loss, None, reduction),
-        out and _gradient(out, upstream, 1.0),
+        objective_struct(task, classes),
+        losses_struct(loss, None, reduction),
+        out and gradient_struct(out, upstream, 1.0),
     ):
         _refuse(task, classes)
     return loss
@@ -213,7 +217,7 @@ def decide(
 
     None where Chow's rule meets a row that may not hold probabilities.
     """
-    logits = _reachable(logits)
+    logits = reachable(logits)
     label = logits.new_empty(size=row_shape(logits, columns.dim), dtype=torch.int64)
     rejected = torch.empty_like(label, dtype=torch.bool)
     margin = torch.empty_like(label, dtype=compute_dtype(logits.dtype))
@@ -240,13 +244,13 @@ def expand(
     out: LogitGradients,
 ) -> LogitGradients:
     """Fills `out`, which may be the logits: upstream / divisor times the table's gradient."""
-    logits = _reachable(logits)
+    logits = reachable(logits)
     launch(
         "expand",
         logits,
         logits_struct(logits, columns),
         labels_struct(target, columns),
         table.data_ptr(),
-        _gradient(out, upstream, divisor),
+        gradient_struct(out, upstream, divisor),
     )
     return out
