@@ -10,45 +10,52 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from harness import Report, medians, training_step
 from peers import compiled
 from torch import Tensor
 
 from reject_ops import WeightedLabels, reject_loss
 
-SHAPES = ["512x21843", "1024x1000", "65536x10", "8x20x128x128", "256x10"]  # of the target
 PHIS = ["ce", "gce", "squared", "least_squares"]
-FORMS = ("log_softmax", "sums")
+# The target's shape, the logits' dtype and Φ. The target is float32.
+CASES = [
+    *itertools.product(["512x21843", "1024x1000"], ["float32"], PHIS),
+    *itertools.product(["512x21843", "1024x1000"], ["bfloat16"], ["ce"]),
+    *itertools.product(["65536x10", "8x20x128x128", "256x10"], ["float32"], ["ce"]),
+]
+FORMS = ("padded", "split")
 COUNTS = (2, 20)
 
 
 def plain_loss(form: str, input: Tensor, target: Tensor, cost: float, phi: str) -> Tensor:
-    """Of the forms, "log_softmax" has the fewest operators, and "sums" slices only the input."""
-    u, total, mass = input.float(), target.sum(1), 1 - cost
-    if form == "log_softmax":
-        scores = (
-            u if phi == "least_squares" else u.softmax(1) if phi == "squared" else u.log_softmax(1)
-        )
-        classes, reject = scores[:, :-1], scores[:, -1]
-    else:
-        classes, reject, scores = u[:, :-1], u[:, -1], u
+    """For rows that sum to 1, unchecked, which spares the peer a sum.
+
+    "padded" gives the target a column for the reject entry; "split" takes it off the logits.
+    """
+    u, mass = input.float(), 1 - cost
+    if form == "padded":
+        shares, parts = [F.pad(target, (0, 0) * (u.dim() - 2) + (0, 1), value=mass)], [u]
+        if phi == "ce":
+            return F.cross_entropy(u, shares[0])
         if phi != "least_squares":
-            log_total = u.logsumexp(1)
-            if phi == "ce":
-                return (
-                    total * ((1 + mass) * log_total - mass * reject) - (target * classes).sum(1)
-                ).mean()
-            classes, reject = classes - log_total[:, None], reject - log_total
-        if phi == "squared":
-            classes, reject, scores = classes.exp(), reject.exp(), (u - log_total[:, None]).exp()
+            parts = [u.softmax(1) if phi == "squared" else u.log_softmax(1)]
+    else:
+        shares, parts = [target, mass], u.split([target.shape[1], 1], 1)
+        if phi != "least_squares":
+            log_total = torch.logaddexp(parts[0].logsumexp(1, keepdim=True), parts[1])
+        if phi in ("gce", "squared"):
+            parts = [
+                (part - log_total).exp() if phi == "squared" else part - log_total for part in parts
+            ]
     if phi == "gce":
-        classes, reject = (0.7 * classes).exp(), (0.7 * reject).exp()
-    picked = (target * classes).sum(1) + mass * total * reject
+        parts = [(0.7 * part).exp() for part in parts]
+    picked = sum((share * part).sum(1) for share, part in zip(shares, parts, strict=True))
     if phi == "ce":
-        return -picked.mean()
+        return ((1 + mass) * log_total[:, 0] - picked).mean()
     if phi == "gce":
-        return ((1 + mass) * total - picked).mean() / 0.7
-    return ((1 + mass) * total * (scores.square().sum(1) + 1) - 2 * picked).mean()
+        return (1 + mass - picked).mean() / 0.7
+    return ((1 + mass) * (sum(part.square().sum(1) for part in parts) + 1) - 2 * picked).mean()
 
 
 def measure(shape: str, dtype: str, phi: str, device: str, seconds: float) -> dict[str, Any]:
@@ -88,15 +95,15 @@ def measure(shape: str, dtype: str, phi: str, device: str, seconds: float) -> di
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="NxK")
-    parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], help="the logits'")
-    parser.add_argument("--phis", nargs="+", default=PHIS, choices=PHIS)
+    parser.add_argument("--shapes", nargs="+", metavar="NxK", help="in place of the usual cases")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each step")
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     torch.manual_seed(0)
     report = Report(args.save, args.device)
-    for case in itertools.product(args.shapes, args.dtypes, args.phis):
+    for case in (
+        itertools.product(args.shapes, ["float32", "bfloat16"], PHIS) if args.shapes else CASES
+    ):
         report.add(**measure(*case, args.device, args.seconds))
 
 

@@ -67,6 +67,21 @@ class Blocks {
     if (!is_ready(block)) copy_out(block, values);
   }
 
+  // One column of each of the tile's first rows; 0 where the column is negative.
+  void gather(const int64_t* columns, int64_t rows, C* out) const {
+    with_stored([&](auto stored) {
+      using Stored = decltype(stored);
+      const Stored* from = static_cast<const Stored*>(data_) + origin_;
+      Stored picked[kTileRows];
+      for (int64_t i = 0; i < rows; ++i) {
+        picked[i] = columns[i] < 0 ? Stored{} : from[i * row_stride_ + columns[i] * class_stride_];
+      }
+      for (int64_t i = 0; i < rows; i += kLanes) {
+        Memory<C>::store(out + i, Memory<Stored>::load(picked + i, rows - i), rows - i);
+      }
+    });
+  }
+
   // Prefetches, at each element of a block, what a later block will hold there.
   struct Ahead {
     const char* start;

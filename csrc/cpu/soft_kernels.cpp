@@ -41,8 +41,10 @@ void expand_tile(const SoftProblem& problem, const Tile& tile, const Table& tabl
 }
 
 bool pick_tile(const SoftProblem& problem, const Tile& tile, const Table& table) {
-  return with_dtype(problem.logits.dtype, [&](auto stored) {
-    return pick_labels<decltype(stored)>(problem, tile, table);
+  return with_compute_type(problem.logits.dtype, [&](auto compute) {
+    const bool valid = merge_labels<decltype(compute)>(problem, tile, table);
+    pick_labels<decltype(compute)>(problem, tile, table);
+    return valid;
   });
 }
 

@@ -10,7 +10,7 @@ namespace reject_ops::cuda {
 // The classes first + j * step of a part, for j below kSize, where the part has them.
 template <class C>
 struct Run {
-  static constexpr int kSize = 2 * Pack<C>::kSize;
+  static constexpr int kSize = sizeof(C) == 4 ? 8 : 2;  // a pack of the narrowest stored type
   int first, step, width;
 
   __device__ bool is_whole() const { return step == 1 && first >= 0 && first + kSize <= width; }
@@ -28,13 +28,13 @@ struct Run {
 // One part of one row of an operand.
 template <class C>
 class Strip {
-  static constexpr int kSize = Run<C>::kSize;
+  static constexpr int kSize = Run<C>::kSize, kPack = Pack<C>::kSize, kPacks = kSize / kPack;
   static constexpr bool kSingle = sizeof(C) == 4;
 
  public:
   // A run as it came from memory. Nothing waits for it before `widened`.
   struct Loaded {
-    Pack<C> packs[2];
+    Pack<C> packs[kPacks];
     bool paired;  // half precision, two to a word of the first pack; otherwise one to a word
   };
 
@@ -60,12 +60,11 @@ class Strip {
     if (is_aligned(run)) {
       const C* from = reinterpret_cast<const C*>(data_ + run.first * size());
       loaded.packs[0] = Pack<C>::load(from), loaded.paired = is_half();
-      if (!is_half()) loaded.packs[1] = Pack<C>::load(from + kSize / 2);
+      if (kPacks > 1 && !is_half()) loaded.packs[kPacks - 1] = Pack<C>::load(from + kPack);
     } else if (is_half()) {
       run.each([&](int j, int k) { loaded.packs[j / 4].word[j % 4] = *at<uint16_t>(k); });
     } else {
-      run.each(
-          [&](int j, int k) { loaded.packs[j / (kSize / 2)].set(j % (kSize / 2), *at<C>(k)); });
+      run.each([&](int j, int k) { loaded.packs[j / kPack].set(j % kPack, *at<C>(k)); });
     }
     return loaded;
   }
@@ -73,7 +72,7 @@ class Strip {
   __device__ __forceinline__ void widened(const Loaded& loaded, C (&values)[kSize]) const {
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
-      values[j] = loaded.packs[j / (kSize / 2)].at(j % (kSize / 2));
+      values[j] = loaded.packs[j / kPack].at(j % kPack);
       if (!is_half()) continue;
       values[j] = from_half(loaded.paired ? loaded.packs[0].word[j / 2] >> j % 2 * 16
                                           : loaded.packs[j / 4].word[j % 4]);
@@ -81,9 +80,9 @@ class Strip {
   }
 
   __device__ __forceinline__ void store(const Run<C>& run, const C (&values)[kSize]) const {
-    Pack<C> packs[2] = {};
+    Pack<C> packs[kPacks] = {};
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) packs[j / (kSize / 2)].set(j % (kSize / 2), values[j]);
+    for (int j = 0; j < kSize; ++j) packs[j / kPack].set(j % kPack, values[j]);
     if (is_half()) {
 #pragma unroll
       for (int j = 0; j < kSize; j += 2) packs[0].word[j / 2] = to_halves(values[j], values[j + 1]);
@@ -91,7 +90,7 @@ class Strip {
     if (is_aligned(run)) {
       C* to = reinterpret_cast<C*>(data_ + run.first * size());
       packs[0].store(to);
-      if (!is_half()) packs[1].store(to + kSize / 2);
+      if (kPacks > 1 && !is_half()) packs[kPacks - 1].store(to + kPack);
     } else if (is_half()) {
       run.each(
           [&](int j, int k) { *at<uint16_t>(k) = uint16_t(packs[0].word[j / 2] >> j % 2 * 16); });

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import FLOATS
+from .._core.labels import WeightedLabels
 from .._core.objective import PHIS
 from ..decisions import predict
 from ..functional import reject_loss
@@ -60,6 +61,16 @@ def logits(device: str, inplace: bool = False) -> Iterator[Tensor]:
 
 def in_place(device: str) -> Iterator[Tensor]:
     return logits(device, inplace=True)
+
+
+def soft_targets(device: str) -> Iterator[Tensor]:
+    for shape, dtype, phi in itertools.product(_SHAPES, FLOATS, PHIS):
+        u = torch.randn(shape, device=device).mul(3).to(dtype)
+        probabilities = torch.randn_like(u[:, 1:], dtype=torch.float32).softmax(1)
+        yield from _compare(reject_loss, u, probabilities.to(dtype), phi=phi, inplace=True)
+        labels = _targets(shape[1] - 1, (shape[0], 3, *shape[2:]), device)
+        for target in (probabilities, WeightedLabels(labels, probabilities[:, :3].sqrt())):
+            yield from _compare(reject_loss, u, target=target, phi=phi)
 
 
 def linear(device: str) -> Iterator[Tensor]:
@@ -126,6 +137,7 @@ def graph_capture(device: str) -> Iterator[Tensor]:
 CHECKS: dict[str, Callable[[str], Iterator[Tensor]]] = {
     "each phi and dtype": logits,
     "in place": in_place,
+    "soft targets": soft_targets,
     "linear loss": linear,
     "sampled gradient": sampled,
     "head": head,

@@ -131,13 +131,14 @@ def cuda_code():
         kernels = [
             k
             for k in (folder / "backend.ptx").read_text().split(".entry ")[1:]
-            if re.search("_rows.*Lb1E", k.split("(")[0])  # those for packed rows
+            if re.search("_rows.*Lb1E|_probabilities", k.split("(")[0])  # those for packed rows
         ]
-        assert len(kernels) == 4 * (8 + 5)  # dtypes, times the moments of each kernel
+        # Dtypes, or for probabilities compute types, times the moments of each kernel.
+        assert len(kernels) == 4 * (8 + 5) + 2 * (5 + 5 + 1)
         for kernel in kernels:
             name = kernel.split("(")[0]
             assert re.search("ld" + wide, kernel), name
-            assert "reduce_rows" in name or re.search("st" + wide, kernel), name
+            assert "reduce_" in name or re.search("st" + wide, kernel), name
         print(f"{architecture}: no spills, and 128-bit accesses in all {len(kernels)} row kernels")
 
 

@@ -49,8 +49,12 @@ double phi_of(Phi phi, const std::vector<double>& u, size_t j, double weight,
   return phi == Phi::kGeneralized ? (1 - std::pow(p(j), kQ)) / kQ : distance;
 }
 
+enum class Kind { kLabel, kFewLabels, kProbabilities };
+
+// A soft target gives a quarter of each row to class 0.
 template <class Stored>
-bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, bool transposed) {
+bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, bool transposed,
+           Kind kind) {
   using C = Compute<Stored>;
   std::mt19937 random(rows + width);
   std::normal_distribution<float> normal(0, 2);
@@ -67,29 +71,46 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
   const Logits logits{u.data(), dtype, layout, rows * width, rows, width - 1,
                       1,        one,   0,      moment,       one};
   const Labels labels{target.data(), -100, 0};
-  std::vector<C> fields(5 * rows);
+  std::vector<C> fields(9 * rows);
   const Table table{fields.data(), rows};
   C loss, divisor;
   const cpu::Backend backend({1, 0});
-  backend.forward(&logits, labels, table, dtype,
-                  {phi,
-                   width - 1,
-                   0,
-                   {nullptr, 0, kCost},
-                   {nullptr, 0, kQ},
-                   nullptr,
-                   nullptr,
-                   Anchor::kNone,
-                   one},
-                  {&loss, false, false, &divisor});
-  backend.expand(logits, labels, table, {gradient.data(), layout, {nullptr, 0, 1024}, one});
+  const Objective objective{
+      phi,     width - 1,     0,  {nullptr, 0, kCost}, {nullptr, 0, kQ}, nullptr,
+      nullptr, Anchor::kNone, one};
+  const Losses losses{&loss, false, false, &divisor};
+  const Gradient out{gradient.data(), layout, {nullptr, 0, 1024}, one};
+  const double moved = kind == Kind::kLabel ? 0 : 0.25;
+  if (kind == Kind::kLabel) {
+    backend.forward(&logits, labels, table, dtype, objective, losses);
+    backend.expand(logits, labels, table, out);
+  } else {
+    std::vector<Stored> probabilities(u.size());
+    std::vector<int64_t> few, columns(2 * rows);
+    std::vector<C> weights;
+    for (int64_t i = 0; i < rows; ++i) {
+      few.insert(few.end(), {0, target[i]}),
+          weights.insert(weights.end(), {C(moved), C(1 - moved)});
+      probabilities[layout.offset(i)] = Stored(float(moved));
+      probabilities[layout.offset(i) + target[i] * layout.class_stride] =
+          Stored(float(target[i] ? 1 - moved : 1));
+    }
+    SoftProblem problem{logits, objective, {}, {}};
+    if (kind == Kind::kFewLabels) {
+      problem.few = {few.data(), weights.data(), rows, 2, -100, columns.data()};
+    } else {
+      problem.probabilities = {{probabilities.data(), dtype, layout, rows * width}, {}, 1, 0};
+    }
+    backend.soft_forward(problem, table, losses, out);
+  }
 
   double want_loss = 0, error = 0, size = 0;
   for (int64_t i = 0; i < rows; ++i) {
     auto at = [&](int64_t k) { return layout.offset(i) + k * layout.class_stride; };
     std::vector<double> row(width), want(width);
     for (int64_t k = 0; k < width; ++k) row[k] = double(u[at(k)]);
-    want_loss += phi_of(phi, row, target[i], 1024, want);
+    want_loss += (1 - moved) * phi_of(phi, row, target[i], 1024 * (1 - moved), want);
+    want_loss += moved * phi_of(phi, row, 0, 1024 * moved, want);
     want_loss += (1 - kCost) * phi_of(phi, row, width - 1, 1024 * (1 - kCost), want);
     for (int64_t k = 0; k < width; ++k) {
       error += std::pow(double(gradient[at(k)]) - want[k], 2), size += want[k] * want[k];
@@ -100,7 +121,8 @@ bool check(Dtype dtype, double rounding, Phi phi, int64_t rows, int64_t width, b
       std::sqrt(error / size) <= tolerance + rounding) {
     return true;
   }
-  std::printf("wrong: dtype %d, phi %d, %d x %d\n", int(dtype), int(phi), int(rows), int(width));
+  std::printf("wrong: dtype %d, phi %d, kind %d, %d x %d\n", int(dtype), int(phi), int(kind),
+              int(rows), int(width));
   return false;
 }
 
@@ -167,11 +189,13 @@ int main() {
   for (Phi phi : {Phi::kCrossEntropy, Phi::kGeneralized, Phi::kSquared, Phi::kLeastSquares}) {
     for (int64_t width : {2, 11, 50, 1001, 33001}) {
       for (bool transposed : {false, true}) {
-        const int64_t rows = width > 1001 ? 1 : 21;
-        right &= check<float>(Dtype::kFloat32, 0, phi, rows, width, transposed);
-        right &= check<double>(Dtype::kFloat64, 0, phi, rows, width, transposed);
-        right &= check<Brain>(Dtype::kBFloat16, 0x1p-8, phi, rows, width, transposed);
-        right &= check<__fp16>(Dtype::kFloat16, 0x1p-11, phi, rows, width, transposed);
+        for (Kind kind : {Kind::kLabel, Kind::kFewLabels, Kind::kProbabilities}) {
+          const int64_t rows = width > 1001 ? 1 : 21;
+          right &= check<float>(Dtype::kFloat32, 0, phi, rows, width, transposed, kind);
+          right &= check<double>(Dtype::kFloat64, 0, phi, rows, width, transposed, kind);
+          right &= check<Brain>(Dtype::kBFloat16, 0x1p-8, phi, rows, width, transposed, kind);
+          right &= check<__fp16>(Dtype::kFloat16, 0x1p-11, phi, rows, width, transposed, kind);
+        }
       }
     }
   }
