@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.arguments import check_tensor, class_count
 from .._core.dtypes import FLOATS, compute_dtype, in_compute_type
+from .._core.objective import CHOW
 from .._core.table import TAIL, row_shape
 from .._core.torch_internals import bare_apply
 from .._kernels import outputs
@@ -205,8 +206,13 @@ def _hidden_loss(logits: Tensor, *packed: packing.Argument) -> Tensor:
 
 
 def serves(task: Task) -> bool:
-    """Whether the kernels have this Φ."""
-    return type(task.objective.phi) is str
+    """Whether the kernels have this loss.
+
+    Smoothing under CHOW gives every class its own weight's share, which a few labels cannot hold.
+    """
+    objective = task.objective
+    is_spread = objective.anchor == CHOW and objective.smoothing and objective.weight is not None
+    return type(objective.phi) is str and not (is_spread and task.shares is not None)
 
 
 def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> Tensor:
