@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.dtypes import FLOATS
+from .._core.dtypes import FLOATS, compute_dtype
 from .._core.labels import WeightedLabels
 from .._core.objective import PHIS
 from ..decisions import predict
@@ -66,10 +66,10 @@ def in_place(device: str) -> Iterator[Tensor]:
 def soft_targets(device: str) -> Iterator[Tensor]:
     for shape, dtype, phi in itertools.product(_SHAPES, FLOATS, PHIS):
         u = torch.randn(shape, device=device).mul(3).to(dtype)
-        probabilities = torch.randn_like(u[:, 1:], dtype=torch.float32).softmax(1)
-        yield from _compare(reject_loss, u, probabilities.to(dtype), phi=phi, inplace=True)
+        probabilities = torch.randn_like(u[:, 1:], dtype=compute_dtype(dtype)).softmax(1)
+        yield from _compare(reject_loss, u, probabilities, phi=phi, inplace=True)
         labels = _targets(shape[1] - 1, (shape[0], 3, *shape[2:]), device)
-        for target in (probabilities, WeightedLabels(labels, probabilities[:, :3].sqrt())):
+        for target in (probabilities.to(dtype), WeightedLabels(labels, probabilities[:, :3].sqrt())):
             yield from _compare(reject_loss, u, target=target, phi=phi)
 
 
