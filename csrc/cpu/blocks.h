@@ -9,9 +9,10 @@
 namespace reject_ops::cpu {
 namespace {
 
-constexpr int kBlockAlong = 64, kBlockAcross = 16;  // the most vectors in a block
+constexpr int kBlockVectors = 64;
+constexpr int kClassesAcross = 16;  // in a block whose lanes are rows
 
-// Classes of one row, or one vector for each class with a row in each lane.
+// Classes of one row. Or, across, groups of a vector of rows, each with a vector for every class.
 struct Block {
   int64_t row, rows;  // counted from the start of the tile
   int64_t first;
@@ -19,16 +20,32 @@ struct Block {
   bool across;
 };
 
+// A transposed square may run past the block's end.
 template <class C>
 struct Buffer {
-  alignas(kVectorBytes) C data[kBlockAlong * Simd<C>::kLanes];
+  alignas(kVectorBytes) C data[(kBlockVectors + Simd<C>::kLanes) * Simd<C>::kLanes];
 };
 
-// Of a block in the cache, with its padding.
+// Some rows of a block in the cache, and where their elements lie, padding included.
+struct Group {
+  int64_t row, rows;
+  int begin, end;
+};
+
+template <class C, class Visit>
+REJECT_INLINE void each_group(const Block& block, Visit visit) {
+  constexpr int kLanes = Simd<C>::kLanes;
+  const int size = (block.across ? block.classes : (block.classes + kLanes - 1) / kLanes) * kLanes;
+  for (int i = 0, begin = 0; i < block.rows; i += kLanes, begin += size) {
+    visit(Group{block.row + i, smaller(block.rows - i, kLanes), begin, begin + size});
+  }
+}
+
 template <class C>
 REJECT_INLINE int elements(const Block& block) {
-  constexpr int kLanes = Simd<C>::kLanes;
-  return (block.across ? block.classes : (block.classes + kLanes - 1) / kLanes) * kLanes;
+  int end = 0;
+  each_group<C>(block, [&](const Group& group) { end = group.end; });
+  return end;
 }
 
 template <class C>
@@ -36,7 +53,6 @@ class Blocks {
   using Math = Simd<C>;
   using V = typename Math::Value;
   static constexpr int kLanes = Math::kLanes;
-  static_assert(kBlockAcross % kLanes == 0);
 
  public:
   Blocks(const Operand& operand, const Tile& tile)
@@ -82,7 +98,7 @@ class Blocks {
     });
   }
 
-  // Prefetches, at each element of a block, what a later block will hold there.
+  // Prefetches, at each element of a block, what a later block of the row will hold there.
   struct Ahead {
     const char* start;
     int64_t step;
@@ -92,7 +108,7 @@ class Blocks {
   };
 
   REJECT_INLINE Ahead ahead(const Block& block) const {
-    return {static_cast<const char*>(data_) + offset(block) * size_, size_};
+    return {static_cast<const char*>(data_) + offset(block) * size_, block.across ? 0 : size_};
   }
 
  private:
@@ -113,73 +129,107 @@ class Blocks {
     body(C{});
   }
 
-  __attribute__((noinline)) void copy_in(const Block block, C* buffer, C padding) const {
+  __attribute__((noinline)) void copy_in(const Block& block, C* buffer, C padding) const {
     with_stored([&](auto stored) {
-      using Stored = decltype(stored);
-      using In = Memory<Stored>;
-      const Stored* from = static_cast<const Stored*>(data_) + offset(block);
-      const Stored* end = static_cast<const Stored*>(data_) + extent_;
-      const int64_t row_stride = row_stride_, class_stride = class_stride_;
-      int k = 0;
-      if (!block.across) {
-        for (; class_stride == 1 && k + kLanes <= block.classes; k += kLanes) {
-          Memory<C>::store(buffer + k, In::load(from + k));
-        }
-        for (; k < block.classes; k += kLanes) {
-          const V v = In::peek(from + k * class_stride, block.classes - k, class_stride, end);
-          Memory<C>::store(buffer + k,
-                           Math::iota() < C(block.classes - k) ? v : Math::splat(padding));
-        }
-        return;
-      }
-      for (; class_stride == 1 && k + 1 < block.classes; k += kLanes) {
-        V square[kLanes];
-        for (int j = 0; j < kLanes; ++j) {
-          prefetch(from, (4 * kLanes + j) * row_stride * int64_t(sizeof(Stored)));
-          square[j] =
-              j < block.rows ? In::peek(from + j * row_stride + k, block.classes - k, 1, end) : V{};
-        }
-        Math::transpose(square);
-        std::memcpy(buffer + k * kLanes, square, sizeof square);
-      }
-      for (; k < block.classes; ++k) {
-        prefetch(from, (kBlockAcross + k) * class_stride * int64_t(sizeof(Stored)));
-        Memory<C>::store(buffer + k * kLanes,
-                         In::load(from + k * class_stride, block.rows, row_stride));
-      }
+      const auto* data = static_cast<const decltype(stored)*>(data_);
+      if (block.across)
+        return read_across(data + offset(block), data + extent_, int(block.rows), block.classes,
+                           buffer);
+      read_along(data + offset(block), data + extent_, block.classes, buffer, padding);
     });
   }
 
-  __attribute__((noinline)) void copy_out(const Block block, const C* values) const {
+  __attribute__((noinline)) void copy_out(const Block& block, const C* values) const {
     with_stored([&](auto stored) {
-      using Stored = decltype(stored);
-      using Out = Memory<Stored>;
-      Stored* to = static_cast<Stored*>(data_) + offset(block);
-      const int64_t row_stride = row_stride_, class_stride = class_stride_;
-      int k = 0;
-      if (!block.across) {
-        for (; class_stride == 1 && k + kLanes <= block.classes; k += kLanes) {
-          Out::store(to + k, Memory<C>::load(values + k));
-        }
-        for (; k < block.classes; k += kLanes) {
-          Out::store(to + k * class_stride, Memory<C>::load(values + k), block.classes - k,
-                     class_stride);
-        }
-        return;
-      }
-      // The last square overlaps the one before it, so that it too is whole.
-      for (; class_stride == 1 && block.classes >= kLanes && k < block.classes; k += kLanes) {
-        const int first = int(smaller(k, block.classes - kLanes));
-        V square[kLanes];
-        std::memcpy(square, values + first * kLanes, sizeof square);
-        Math::transpose(square);
-        for (int j = 0; j < block.rows; ++j) Out::store(to + j * row_stride + first, square[j]);
-      }
-      for (; k < block.classes; ++k) {
-        Out::store(to + k * class_stride, Memory<C>::load(values + k * kLanes), block.rows,
-                   row_stride);
-      }
+      auto* to = static_cast<decltype(stored)*>(data_) + offset(block);
+      block.across ? write_across(to, int(block.rows), block.classes, values)
+                   : write_along(to, block.classes, values);
     });
+  }
+
+  template <class Stored>
+  REJECT_INLINE void read_along(const Stored* from, const Stored* end, int classes, C* buffer,
+                                C padding) const {
+    const int64_t step = class_stride_;
+    int k = 0;
+    for (; step == 1 && k + kLanes <= classes; k += kLanes) {
+      Memory<C>::store(buffer + k, Memory<Stored>::load(from + k));
+    }
+    for (; k < classes; k += kLanes) {
+      const V v = Memory<Stored>::peek(from + k * step, classes - k, step, end);
+      Memory<C>::store(buffer + k, Math::iota() < C(classes - k) ? v : Math::splat(padding));
+    }
+  }
+
+  template <class Stored>
+  REJECT_INLINE void write_along(Stored* to, int classes, const C* values) const {
+    const int64_t step = class_stride_;
+    int k = 0;
+    for (; step == 1 && k + kLanes <= classes; k += kLanes) {
+      Memory<Stored>::store(to + k, Memory<C>::load(values + k));
+    }
+    for (; k < classes; k += kLanes) {
+      Memory<Stored>::store(to + k * step, Memory<C>::load(values + k), classes - k, step);
+    }
+  }
+
+  // Whole groups of contiguous rows are transposed. The rest go a class at a time, which finishes
+  // with each cache line at once.
+  template <class Stored>
+  REJECT_INLINE void read_across(const Stored* from, const Stored* end, int rows, int classes,
+                                 C* buffer) const {
+    const int64_t row_stride = row_stride_, step = class_stride_;
+    const int64_t ahead = rows * row_stride * int64_t(sizeof(Stored));
+    int done = 0;
+    for (; step == 1 && classes > 1 && done + kLanes <= rows; done += kLanes) {
+      if (end - from < (done + kLanes - 1) * row_stride + classes + kLanes) break;
+      for (int k = 0; k < classes; k += kLanes) {
+        V square[kLanes];
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) {
+          prefetch(from + (done + j) * row_stride + k, ahead);
+          square[j] = Memory<Stored>::load(from + (done + j) * row_stride + k);
+        }
+        Math::transpose(square);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j)
+          Memory<C>::store(buffer + done * classes + (k + j) * kLanes, square[j]);
+      }
+    }
+    for (int k = 0; k < classes && done < rows; ++k) {
+      for (int i = done; i < rows; i += kLanes) {
+        const Stored* at = from + k * step + i * row_stride;
+        prefetch(at, 2 * ahead);
+        Memory<C>::store(buffer + i * classes + k * kLanes,
+                         Memory<Stored>::load(at, rows - i, row_stride));
+      }
+    }
+  }
+
+  template <class Stored>
+  REJECT_INLINE void write_across(Stored* to, int rows, int classes, const C* values) const {
+    const int64_t row_stride = row_stride_, step = class_stride_;
+    int done = 0;
+    for (; step == 1 && classes >= kLanes && done + kLanes <= rows; done += kLanes) {
+      for (int k = 0; k < classes; k += kLanes) {
+        const int first = int(smaller(k, classes - kLanes));  // the last square overlaps another
+        V square[kLanes];
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j)
+          square[j] = Memory<C>::load(values + done * classes + (first + j) * kLanes);
+        Math::transpose(square);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j)
+          Memory<Stored>::store(to + (done + j) * row_stride + first, square[j]);
+      }
+    }
+    for (int k = 0; k < classes && done < rows; ++k) {
+      for (int i = done; i < rows; i += kLanes) {
+        Memory<Stored>::store(to + k * step + i * row_stride,
+                              Memory<C>::load(values + i * classes + k * kLanes), rows - i,
+                              row_stride);
+      }
+    }
   }
 
   void* const data_;

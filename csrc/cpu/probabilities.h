@@ -32,13 +32,17 @@ class Stage {
   // Each row's blocks come in the order of their classes.
   template <class Visit>
   REJECT_INLINE void each_block(Visit visit) const {
-    const int64_t width = across ? kBlockAcross : kBlockAlong * kLanes;
-    for (Block block{0, 1, tile_.begin, 0, across};
-         block.row < tile_.count && block.first < tile_.end;) {
+    const int64_t classes = tile_.end - tile_.begin;
+    // Equal widths, so that no block is left with a class or two.
+    const int64_t width =
+        across ? ceil_div(classes, ceil_div(classes, kClassesAcross)) : kBlockVectors * kLanes;
+    const int64_t height = across ? kBlockVectors / kClassesAcross * kLanes : 1;
+    Block block{0, 0, tile_.begin, 0, across};
+    while (block.row < tile_.count && block.first < tile_.end) {
       block.classes = int(smaller(width, tile_.end - block.first));
-      if (across) block.rows = smaller(kLanes, tile_.count - block.row);
+      block.rows = smaller(height, tile_.count - block.row);
       visit(block);
-      if (across && (block.row += kLanes) >= tile_.count) block.row = 0, block.first += width;
+      if (across && (block.row += height) >= tile_.count) block.row = 0, block.first += width;
       if (!across && (block.first += width) >= tile_.end) block.first = tile_.begin, ++block.row;
     }
   }
@@ -61,10 +65,10 @@ class Stage {
     if (of_weights_ || target_.floor != 0) weigh_classes(block);
   }
 
-  // Raises `top` to the block's largest logits, and notes the range of its probabilities.
-  __attribute__((noinline)) V scan(const Block& block, V top) {
+  // Raises `top` to the group's largest logits, and notes the range of its probabilities.
+  __attribute__((noinline)) V scan(int begin, int end, V top) {
     V odd = top, low = low_, high = high_;
-    for (int i = 0, last = elements<C>(block) - kLanes; i <= last; i += 2 * kLanes) {
+    for (int i = begin, last = end - kLanes; i <= last; i += 2 * kLanes) {
       const int j = i < last ? i + kLanes : i;
       top = Math::max(top, Io::load(logits + i)), odd = Math::max(odd, Io::load(logits + j));
       const V a = Io::load(probabilities + i), b = Io::load(probabilities + j);
@@ -126,12 +130,11 @@ bool reduce_probabilities(const SoftProblem& problem, const Tile tile, const Tab
   const Curve<Math> curve(problem.objective);
   Stage<C> stage(problem, tile);
   Stats all[kTileRows / kLanes];
-  stage.each_block([&](const Block& block) {
-    Stats& stats = all[block.across ? block.row / kLanes : 0];
+  auto absorb = [&](const Block& block, const Group& group) {
+    Stats& stats = all[block.across ? group.row / kLanes : 0];
     const bool fresh = block.first == tile.begin;
     if (fresh) stats = Stats::empty(curve.power);
-    stage.read(block);
-    V top = stage.scan(block, stats.sums.shift);
+    V top = stage.scan(group.begin, group.end, stats.sums.shift);
     if (!block.across) top = Math::fold_max(top);
     if (fresh) {
       stats.sums.shift = top;
@@ -144,16 +147,15 @@ bool reduce_probabilities(const SoftProblem& problem, const Tile tile, const Tab
                fetch_target = stage.of_target.ahead(block);
     // Padding is -inf, which only exponentials pass over.
     constexpr bool kMinds = moment == Moment::kSum || moment == Moment::kLogitSquares;
-    const int end = elements<C>(block),
-              whole = kMinds && !block.across ? block.classes / kLanes * kLanes : end;
+    const int whole = kMinds && !block.across ? block.classes / kLanes * kLanes : group.end;
     Stats batch = stats.batch();
     with_bend<moment>(curve, [&](auto bent) {
-      for (int i = 0; i < whole; i += kLanes) {
+      for (int i = group.begin; i < whole; i += kLanes) {
         fetch_logits(i), fetch_target(i);
         batch.add(Memory<C>::load(logits + i), Memory<C>::load(shares + i), curve, bent);
       }
     });
-    if (kMinds && whole < end) {
+    if (kMinds && whole < group.end) {
       const Stats before = batch;
       batch.add(Memory<C>::load(logits + whole), Memory<C>::load(shares + whole), curve, false);
       batch.each_sum(before, [&](V& sum, V old) {
@@ -163,9 +165,13 @@ bool reduce_probabilities(const SoftProblem& problem, const Tile tile, const Tab
     stats.add_sums(batch);
 
     if (block.first + block.classes < tile.end) return;
-    if (block.across) return stats.save(TableRows<C>{table, tile.first + block.row, block.rows});
+    if (block.across) return stats.save(TableRows<C>{table, tile.first + group.row, group.rows});
     stats.each_sum(stats, [](V& sum, V) { sum = Math::fold_sum(sum); });
-    stats.save(TableRow<C>{table, tile.first + block.row});
+    stats.save(TableRow<C>{table, tile.first + group.row});
+  };
+  stage.each_block([&](const Block& block) {
+    stage.read(block);
+    each_group<C>(block, [&](const Group& group) { absorb(block, group); });
   });
   return stage.in_range();
 }
@@ -189,20 +195,22 @@ __attribute__((noinline)) SoftStatistics<Simd<C>, moment> merge_soft_parts(
   return stats;
 }
 
-// The tail's column, for the rows from `row` of the tile.
-template <class C>
-REJECT_INLINE Block tail_block(const Logits& logits, const Tile& tile, int64_t row) {
-  return {row, smaller(Simd<C>::kLanes, tile.count - row), logits.classes, 1, true};
+// Calls visit(block) for the column past the classes.
+template <class C, class Visit>
+REJECT_INLINE void each_tail_block(const Logits& logits, const Tile& tile, Visit visit) {
+  constexpr int64_t kRows = kBlockVectors * Simd<C>::kLanes;
+  for (int64_t row = 0; row < tile.count; row += kRows) {
+    visit(Block{row, smaller(kRows, tile.count - row), logits.classes, 1, true});
+  }
 }
 
 template <class C>
 void pick_tail(const SoftProblem& problem, const Tile tile, const Table table) {
   Stage<C> stage(problem, tile);
-  for (int64_t i = 0; i < tile.count; i += Simd<C>::kLanes) {
-    const Block block = tail_block<C>(problem.logits, tile, i);
+  each_tail_block<C>(problem.logits, tile, [&](const Block& block) {
     stage.read_logits(block);
-    TableRows<C>{table, tile.first + i, block.rows}.set(kTail, Memory<C>::load(stage.logits));
-  }
+    std::memcpy(table.at<C>(kTail, tile.first + block.row), stage.logits, block.rows * sizeof(C));
+  });
 }
 
 // The gradient may take the logits' place, so each block is read before it is written.
@@ -213,7 +221,7 @@ class ProbabilityExpander {
   using Io = Memory<C>;
   static constexpr int kLanes = Math::kLanes;
 
-  // A block's fields, lane by lane.
+  // A group's fields, lane by lane.
   struct Fields {
     V values[kProbabilityFields];
     REJECT_INLINE V get(int64_t field) const { return values[field]; }
@@ -233,57 +241,64 @@ class ProbabilityExpander {
 
   void run() {
     stage_.each_block([&](const Block& block) {
-      if (block.across || block.first == tile_.begin) read_fields(block);
       stage_.read(block);
-      if (target_out_) to_target(block);
-      if (!out_) return;
-      C* to = out_.place(block, buffer_.data);
-      with_differentiable_moment(problem_.logits.moment,
-                                 [&](auto moment) { to_logits<moment.value>(block, to); });
-      finish(block, to);
+      C* d_logits = out_ ? out_.place(block, d_logits_.data) : nullptr;
+      C* d_target = target_out_ ? target_out_.place(block, d_target_.data) : nullptr;
+      each_group<C>(block, [&](const Group& group) {
+        if (block.across || block.first == tile_.begin) read_fields(group);
+        if (d_target) to_target(group, d_target);
+        if (!d_logits) return;
+        with_differentiable_moment(problem_.logits.moment, [&](auto moment) {
+          to_logits<moment.value>(block, group, d_logits);
+        });
+      });
+      if (d_target) target_out_.write(block, d_target);
+      if (d_logits) finish(block, d_logits);
     });
-    const Logits& logits = problem_.logits;
-    for (int64_t i = 0; tile_.end == logits.classes && i < tile_.count; i += kLanes) {
-      const Block block = tail_block<C>(logits, tile_, i);
-      const V d_reject =
-          TableRows<C>{table_, tile_.first + i, block.rows}.get(kTail) * scale(block);
-      if (gradient_.reject_logit) {
-        Io::store(static_cast<C*>(gradient_.reject_logit) + tile_.first + i, d_reject, block.rows);
-      } else if (logits.tail && out_) {
-        if (stage_.transform.active()) stage_.read_logits(block);
-        Io::store(buffer_.data, d_reject);
-        finish(block, buffer_.data);
-      }
-    }
+    if (out_ && tile_.end == problem_.logits.classes) to_reject();
   }
 
  private:
-  REJECT_INLINE V scale(const Block& block) const {
-    const int64_t row = tile_.first + block.row;
-    const V upstream = block.across ? load_rows<C>(gradient_.upstream, row, block.rows)
-                                    : Math::splat(gradient_.upstream.at<C>(row));
+  REJECT_INLINE V scale(const Group& group, bool across) const {
+    const int64_t row = tile_.first + group.row;
+    const V upstream = across ? load_rows<C>(gradient_.upstream, row, group.rows)
+                              : Math::splat(gradient_.upstream.at<C>(row));
     return upstream / gradient_.divisor.at<C>(0);
   }
 
-  REJECT_INLINE void read_fields(const Block& block) {
-    const int64_t row = tile_.first + block.row;
+  REJECT_INLINE void read_fields(const Group& group) {
+    const int64_t row = tile_.first + group.row;
     for (int field = 0; field < kProbabilityFields; ++field) {
-      fields_.values[field] = block.across ? TableRows<C>{table_, row, block.rows}.get(field)
-                                           : TableRow<C>{table_, row}.get(field);
+      fields_.values[field] = stage_.across ? TableRows<C>{table_, row, group.rows}.get(field)
+                                            : TableRow<C>{table_, row}.get(field);
     }
-    scale_ = scale(block);
+    scale_ = scale(group, stage_.across);
+  }
+
+  void to_reject() {
+    each_tail_block<C>(problem_.logits, tile_, [&](const Block& block) {
+      each_group<C>(block, [&](const Group& group) {
+        const TableRows<C> rows{table_, tile_.first + group.row, group.rows};
+        Io::store(d_logits_.data + group.begin, rows.get(kTail) * scale(group, true));
+      });
+      if (C* own = static_cast<C*>(gradient_.reject_logit)) {
+        std::memcpy(own + tile_.first + block.row, d_logits_.data, block.rows * sizeof(C));
+      } else if (problem_.logits.tail) {
+        if (stage_.transform.active()) stage_.read_logits(block);
+        finish(block, d_logits_.data);
+      }
+    });
   }
 
   template <Moment moment>
-  __attribute__((noinline)) void to_logits(const Block& block, C* to) const {
+  __attribute__((noinline)) void to_logits(const Block& block, const Group& group, C* to) const {
     const Curve<Math> curve = curve_;
     const SoftExpansion<Math, moment> formula(fields_, scale_, curve);
     const C *logits = stage_.logits, *shares = stage_.shares;
     const auto fetch_logits = stage_.of_logits.ahead(block),
                fetch_target = stage_.of_target.ahead(block);
-    const int end = elements<C>(block);
     with_bend<moment>(curve, [&](auto bent) {
-      for (int i = 0; i < end; i += kLanes) {
+      for (int i = group.begin, end = group.end; i < end; i += kLanes) {
         fetch_logits(i), fetch_target(i);
         Io::store(to + i, formula.at(Io::load(logits + i), Io::load(shares + i), curve, bent));
       }
@@ -291,22 +306,21 @@ class ProbabilityExpander {
   }
 
   REJECT_INLINE void finish(const Block& block, C* values) const {
-    for (int i = 0; stage_.transform.active() && i < elements<C>(block); i += kLanes) {
+    for (int i = 0, end = stage_.transform.active() ? elements<C>(block) : 0; i < end;
+         i += kLanes) {
       Io::store(values + i, Io::load(values + i) * Io::load(stage_.slopes.data + i));
     }
     out_.write(block, values);
   }
 
-  __attribute__((noinline)) void to_target(const Block& block) {
+  __attribute__((noinline)) void to_target(const Group& group, C* to) const {
     const Curve<Math> curve = curve_;
     const ShareExpansion<Math> formula(fields_, scale_ * C(problem_.probabilities.keep));
     const C *logits = stage_.logits, *shares = stage_.shares, *weights = stage_.weights;
-    C* to = target_out_.place(block, buffer_.data);
-    for (int i = 0, end = elements<C>(block); i < end; i += kLanes) {
+    for (int i = group.begin, end = group.end; i < end; i += kLanes) {
       const V d_share = formula.at(Io::load(logits + i), Io::load(shares + i), curve);
       Io::store(to + i, weights ? d_share * Io::load(weights + i) : d_share);
     }
-    target_out_.write(block, to);
   }
 
   const SoftProblem& problem_;
@@ -318,7 +332,7 @@ class ProbabilityExpander {
   Stage<C> stage_;
   Fields fields_{};
   V scale_{};
-  Buffer<C> buffer_;
+  Buffer<C> d_logits_, d_target_;
 };
 
 }  // namespace
