@@ -118,7 +118,9 @@ def test_random_options_match_the_formula(kernels, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("shape", [(3, 70001), (1, 33001), (1, 2101, 9), (1100, 4), (70, 35), (2, 3, 600)])
+@pytest.mark.parametrize(
+    "shape", [(3, 70001), (1, 33001), (1, 2101, 9), (1100, 4), (70, 35), (2, 3, 600)]
+)
 def test_rows_in_parts_and_in_many_tiles(kernels, kind, shape):
     u = torch.randn(shape) + torch.linspace(0, 9, shape[1]).view(-1, *[1] * (len(shape) - 2))
     target = target_for(kind, shape, shape[1] - 1, count=70)

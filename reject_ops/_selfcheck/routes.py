@@ -69,7 +69,10 @@ def soft_targets(device: str) -> Iterator[Tensor]:
         probabilities = torch.randn_like(u[:, 1:], dtype=compute_dtype(dtype)).softmax(1)
         yield from _compare(reject_loss, u, probabilities, phi=phi, inplace=True)
         labels = _targets(shape[1] - 1, (shape[0], 3, *shape[2:]), device)
-        for target in (probabilities.to(dtype), WeightedLabels(labels, probabilities[:, :3].sqrt())):
+        for target in (
+            probabilities.to(dtype),
+            WeightedLabels(labels, probabilities[:, :3].sqrt()),
+        ):
             yield from _compare(reject_loss, u, target=target, phi=phi)
 
 
