@@ -167,6 +167,29 @@ def test_bad_options_change_nothing(options, error):
     assert snapshot(model) == before
 
 
+def test_a_misspelt_option_is_named_with_the_likely_one():
+    with pytest.raises(TypeError, match="'gradient_sample'; did you mean 'gradient_samples'"):
+        add_rejection(stock("gpt2"), 0.3, gradient_sample=8)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_float_labels_are_named_and_change_nothing(name):
+    model, inputs = pair(name)[1], batch(name)
+    before = snapshot(model)
+    with pytest.raises(TypeError, match=r"labels must be class indices.*float32"):
+        model(**inputs | {"labels": inputs["labels"].float()})
+    assert snapshot(model) == before
+
+
+def test_training_on_the_logits_works_as_before_with_a_warning():
+    (plain, model), ids = pair("llama"), batch("llama")["input_ids"]
+    plain(ids).logits.square().sum().backward()
+    loss = model(ids).logits.square().sum()
+    with pytest.warns(UserWarning, match="reject head takes no part"):
+        loss.backward()
+    assert torch.equal(model.lm_head.weight.grad, plain.lm_head.weight.grad)
+
+
 def test_attaching_leaves_modes_the_configuration_and_the_generator_alone():
     model = stock("bert")
     model.dropout.eval()
@@ -192,10 +215,28 @@ def test_other_inputs_need_a_sample():
     assert torch.equal(decide(model, **inputs).label, model.eval()(**inputs).logits.argmax(-1))
 
 
+def test_a_training_batch_serves_as_the_sample_of_a_speech_model():
+    sizes = {"num_mel_bins": 4, "max_source_positions": 6, "decoder_start_token_id": 1}
+    plain = hf.WhisperForConditionalGeneration(hf.WhisperConfig(**tiny.BART, **sizes))
+    inputs = {"input_features": torch.randn(4, 4, 12), "labels": batch("t5")["labels"]}
+    model = add_rejection(copy.deepcopy(plain), 0.3, sample_inputs=inputs)
+    assert_close(gradients(model, inputs), gradients(plain, inputs))
+
+
+def test_a_vision_language_model_is_served():
+    vision = tiny.ENCODER | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4}
+    config = hf.LlavaConfig(text_config=tiny.DECODER, vision_config=vision, image_token_index=1)
+    plain, inputs = hf.LlavaForConditionalGeneration(config), batch("llama")
+    inputs["input_ids"][:, :4], inputs["pixel_values"] = 1, torch.randn(4, 3, 8, 8)
+    model = add_rejection(copy.deepcopy(plain), 0.3)
+    assert_close(gradients(model, inputs), gradients(plain, inputs))
+
+
 def test_a_loss_that_changes_later_is_refused_then():
     _, model = pair("bert")
+    model.config.problem_type = "multi_label_classification"
     with pytest.raises(ValueError, match="binary_cross_entropy"):
-        model(**batch("bert") | {"labels": torch.rand(4, tiny.CLASSES)})
+        model(**batch("bert") | {"labels": torch.ones(4, tiny.CLASSES).long()})
 
 
 def test_a_forward_that_bypasses_the_head_is_refused():

@@ -1,6 +1,7 @@
 """Saving and loading a model with rejection, alone and with peft's adapters."""
 
 import copy
+import pickle
 from pathlib import Path
 
 import oracle
@@ -20,6 +21,8 @@ from reject_ops.transformers import (
     generate,
     head_of,
 )
+
+pytestmark = pytest.mark.filterwarnings("error:Found .* adapter keys")
 
 IN_A_NEW_PROCESS = """
 import sys, pathlib, torch, transformers
@@ -64,6 +67,13 @@ def test_the_settings_and_the_tying_are_kept(tmp_path):
     assert other.cost == 0.1 and other.class_weight is None and other.reject.weight.any()
 
 
+def test_a_head_option_in_the_wrong_place_is_named_before_anything_is_read(tmp_path):
+    with pytest.raises(TypeError, match=r"head_options=\{'gradient_samples'"):
+        from_pretrained(tmp_path, gradient_samples=8)
+    with pytest.raises(TypeError, match="did you mean 'anchored'"):
+        from_pretrained(tmp_path, head_options={"anchor": False})
+
+
 def test_a_function_must_be_given_again(tmp_path):
     pair("gpt2", phi=(phi := FromLogProb(torch.square)))[1].save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="phi was a function"):
@@ -104,8 +114,13 @@ def adapted(model, options):
     return get_peft_model(model, LoraConfig(r=2, init_lora_weights=False, **options))
 
 
-def base(name, folder):
-    (model := stock(name)).save_pretrained(folder / "base")
+def has_matrix(folder):
+    saved = load_file(folder / "adapter_model.safetensors").values()
+    return any(x.shape[1:] == (tiny.WIDTH,) and len(x) >= tiny.WORDS for x in saved)
+
+
+def base(name, folder, **changes):
+    (model := stock(name, **changes)).save_pretrained(folder / "base")
     return type(model).from_pretrained(folder / "base")
 
 
@@ -125,10 +140,8 @@ def test_an_adapter_trains_and_carries_the_head(adapter, rejection_first, tmp_pa
 
     batches = [batch(name, 40, seed=seed) for seed in range(3)]
     tiny.calibrate(tiny.with_learnt_term(model), batches, coverage=0.5)
-    whole_layer = {"save_embedding_layers": False} if adapter == "output layer" else {}
-    model.save_pretrained(tmp_path / "adapter", **whole_layer)
-    saved = load_file(tmp_path / "adapter" / "adapter_model.safetensors")
-    assert all(value.shape != (tiny.WORDS, tiny.WIDTH) for value in saved.values())
+    model.save_pretrained(tmp_path / "adapter")
+    assert not has_matrix(tmp_path / "adapter")
     again = add_rejection(base(name, tmp_path), 0.3)
     labels = {"num_labels": tiny.CLASSES} if adapter == "classifier" else {}
     for loaded in (
@@ -136,6 +149,67 @@ def test_an_adapter_trains_and_carries_the_head(adapter, rejection_first, tmp_pa
         PeftModel.from_pretrained(again, tmp_path / "adapter"),
     ):
         assert_same_decisions(decide(loaded, **inputs), decide(model, **inputs))
+
+
+ON_BOTH = {"task_type": "CAUSAL_LM", "target_modules": ["embed_tokens", "lm_head"]}
+ON_OUTPUT = ADAPTERS["output layer"][1]
+
+
+@pytest.mark.parametrize(("tied", "options"), [(True, ON_OUTPUT), (False, ON_BOTH)])
+def test_trainers_checkpoints_hold_no_vocabulary_matrix(tied, options, tmp_path):
+    model = adapted(add_rejection(base("llama", tmp_path, tie_word_embeddings=tied), 0.3), options)
+    model, inputs = pickle.loads(pickle.dumps(model)), batch("llama")
+    tiny.trainer(model, tmp_path, tiny.examples("llama"), save_strategy="epoch").train()
+    folder = tmp_path / "checkpoint-1"
+    assert not has_matrix(folder)
+    assert_same_decisions(decide(from_pretrained(folder), **inputs), decide(model, **inputs))
+    model.save_pretrained(folder, save_embedding_layers=True)
+    assert has_matrix(folder)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("change", ["resized", "edited", "trained"])
+def test_a_matrix_that_differs_from_the_base_models_is_saved(change, tied, tmp_path):
+    model, inputs = base("llama", tmp_path, tie_word_embeddings=tied), batch("llama")
+    if change == "resized":
+        model.resize_token_embeddings(tiny.WORDS + 3, mean_resizing=False)
+        inputs["input_ids"][:, 0] = tiny.WORDS + 2
+    if change == "edited":
+        model.lm_head.weight.data[7, 0] += 1e-3
+    model = add_rejection(adapted(model, ON_OUTPUT), 0.3)
+    if change == "trained":
+        model.lm_head.base_layer.requires_grad_()
+        tiny.trainer(model, tmp_path, tiny.examples("llama")).train()
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = from_pretrained(tmp_path / "adapter")
+    assert_same_decisions(decide(loaded, **inputs), decide(model, **inputs))
+
+
+def test_a_resized_matrix_that_peft_alone_lost_is_named(tmp_path):
+    (model := base("llama", tmp_path)).resize_token_embeddings(70, mean_resizing=False)
+    adapted(model, ON_OUTPUT).save_pretrained(tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="random new rows"):
+        from_pretrained(tmp_path / "adapter", cost=0.3)
+
+
+def test_a_matrix_is_saved_if_there_is_no_base_model_to_compare_with(tmp_path):
+    adapted(pair("llama")[1], ON_OUTPUT).save_pretrained(tmp_path)
+    assert has_matrix(tmp_path)
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_a_loaded_adapter_is_frozen_or_trains_on_as_it_was(is_trainable, tmp_path):
+    name, options = ADAPTERS["attention"]
+    model = tiny.with_learnt_term(adapted(add_rejection(base(name, tmp_path), 0.3), options))
+    model.save_pretrained(folder := tmp_path / "adapter")
+    again = add_rejection(base(name, tmp_path), 0.3)
+    for loaded in (
+        from_pretrained(folder, is_trainable=is_trainable),
+        PeftModel.from_pretrained(again, folder, is_trainable=is_trainable),
+    ):
+        assert any(p.requires_grad for p in loaded.parameters()) == is_trainable
+        if is_trainable:
+            torch.testing.assert_close(*(gradients(x, batch(name)) for x in (loaded, model)))
 
 
 def test_merging_keeps_the_head_and_disabling_sets_it_aside(tmp_path):
@@ -177,13 +251,14 @@ def test_an_adapter_saved_without_a_head_loads(tmp_path):
 
 @pytest.mark.parametrize("rejection_first", [True, False])
 def test_transformers_own_add_adapter_carries_the_head(rejection_first, tmp_path):
-    name, options = ADAPTERS["attention"]
+    name, options = ADAPTERS["output layer"]
     model = base(name, tmp_path)
     steps = [lambda: add_rejection(model, 0.3), lambda: model.add_adapter(LoraConfig(**options))]
     for step in steps if rejection_first else reversed(steps):
         step()
     assert head_of(model).reject.weight.requires_grad
     tiny.calibrated(model, name).save_pretrained(tmp_path / "adapter")
+    assert not has_matrix(tmp_path / "adapter")
     loaded = from_pretrained(tmp_path / "adapter")
     assert_same_decisions(decide(loaded, **batch(name)), decide(model, **batch(name)))
 

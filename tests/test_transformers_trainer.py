@@ -95,6 +95,18 @@ def test_evaluation_gives_decisions_and_metrics(name, tmp_path):
     assert run.evaluate(examples(name, 7))["eval_risk"] == pytest.approx(summary.risk)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "vit"])
+def test_options_that_withhold_the_labels_are_refused_before_a_step(name, tmp_path):
+    model = learnt(name)
+    with pytest.raises(ValueError, match=r"label_smoothing_factor.*label_smoothing=0.1"):
+        trainer(model, tmp_path, examples(name), label_smoothing_factor=0.1).train()
+    run = trainer(model, tmp_path, examples(name))
+    run.compute_loss_func = lambda outputs, *_, **__: outputs.logits.sum()
+    with pytest.raises(ValueError, match="compute_loss_func"):
+        run.train()
+    torch.testing.assert_close(model.train().state_dict(), learnt(name).state_dict())
+
+
 def test_metrics_say_why_there_are_no_decisions(tmp_path):
     model = learnt("bert")
     run = trainer(model, tmp_path, metrics=metrics_for(model), label_smoothing_factor=0.1)

@@ -33,6 +33,8 @@ MODELS = {
     "gemma2": ("Gemma2ForCausalLM", DECODER | {"head_dim": 8, "final_logit_softcapping": 3.0}),
     "granite": ("GraniteForCausalLM", DECODER | {"logits_scaling": 8.0}),
     "mixtral": ("MixtralForCausalLM", DECODER | {"output_router_logits": True}),
+    "cohere": ("CohereForCausalLM", DECODER),
+    "mamba": ("MambaForCausalLM", SIZES | TEXT | {"state_size": 4}),
     "t5": ("T5ForConditionalGeneration", T5 | {"dropout_rate": 0.0, "decoder_start_token_id": 0}),
     "bart": ("BartForConditionalGeneration", BART),
     "bert-masked": ("BertForMaskedLM", BERT),

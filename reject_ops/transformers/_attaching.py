@@ -13,8 +13,9 @@ from .._ops.class_layer import like_layer
 from . import _probe as probe
 from ._adapters import HEAD, save_head_with_all
 from ._deferred import Unsupported
-from ._head import ModelHead
+from ._head import ModelHead, check_options
 from ._model import rejecting_class
+from ._vocabulary import spare_vocabulary
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -52,8 +53,7 @@ def _tried_head(
 ) -> ModelHead:
     _check_model(model)
     try:
-        inputs = probe.made_up_inputs(model) if inputs is None else inputs
-        inputs = {name: value for name, value in inputs.items() if name != "labels"}
+        inputs = probe.trial_inputs(model, inputs)
         found = probe.find_output_layer(model, inputs)
     except Unsupported:
         raise
@@ -98,6 +98,7 @@ def add_rejection(
             f"model must be a Transformers or peft model, got {type(model).__name__}. Add "
             "rejection before wrapping it in DDP or torch.compile."
         )
+    check_options(head_options)
     try:
         head = _tried_head(inner, cost, sample_inputs, head_options)
     except Unsupported as error:
@@ -108,4 +109,5 @@ def add_rejection(
         vars(inner)["_old_forward"] = type(inner).forward.__get__(inner)
     inner.add_module(HEAD, head.train(inner.training))
     save_head_with_all(model, inner)
+    spare_vocabulary(model)
     return model

@@ -1,5 +1,7 @@
 """The head as a model stores it: the reject layer, the fit and the settings, but no class layer."""
 
+import difflib
+import inspect
 import json
 import warnings
 from collections.abc import Mapping
@@ -10,12 +12,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..head import RejectHead
+from ..modules import LossSettings
 
 SETTINGS = "settings"
 _SETTINGS_BYTES = 1024  # fixed, since loaders want the stored shape
-_OPTIONS = ("cost", "phi", "q", "label_smoothing", "anchored", "gradient_samples", "scratch_bytes")
+_STORED = ("cost", "phi", "q", "label_smoothing", "anchored", "gradient_samples", "scratch_bytes")
 _BUFFERS = {"cost": "cost", "q": "q", "weight": "class_weight"}  # by option, if it is a tensor
 _THE_MODELS = ("logit_scale", "softcap", "reduction", "ignore_index", "linear", "bias")
+OPTIONS = {
+    name
+    for maker in (RejectHead, LossSettings)
+    for name, parameter in inspect.signature(maker).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name not in _THE_MODELS
+}
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    for name in options:
+        if name in _THE_MODELS:
+            raise TypeError(f"{name} is the model's own, so it cannot be given to the head")
+        if name not in OPTIONS | {"cost"}:
+            close = difflib.get_close_matches(name, OPTIONS, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it has {sorted(OPTIONS)}"
+            raise TypeError(f"the head has no option {name!r}; {hint}")
 
 
 class _RejectLayer(nn.Module):
@@ -48,8 +67,6 @@ class ModelHead(RejectHead):
         cost: float | Tensor,
         **options: Any,
     ) -> None:
-        if taken := [name for name in _THE_MODELS if name in options]:
-            raise TypeError(f"{taken[0]} is the model's own, so it cannot be given to the head")
         super().__init__(in_features, num_classes, cost, linear=_NoLayer(), **options)
         self.layer_path, device = layer_path, self.reject.weight.device
         self.reject = _RejectLayer(self.reject)  # type: ignore[assignment]
@@ -69,7 +86,7 @@ class ModelHead(RejectHead):
 
 def _record_settings(head: ModelHead, *_: Any) -> None:
     """They travel as a tensor because an adapter is saved without the model's configuration."""
-    values = {name: getattr(head, name, None) for name in _OPTIONS}
+    values = {name: getattr(head, name, None) for name in _STORED}
     values = {k: v for k, v in values.items() if v is not None and not isinstance(v, Tensor)}
     text = json.dumps(values | ({} if isinstance(head.phi, str) else {"phi": None}), default=int)
     with torch.inference_mode(head.settings.is_inference()):

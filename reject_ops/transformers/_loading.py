@@ -1,60 +1,32 @@
 """Loads a model or an adapter together with its head."""
 
-import json
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
-from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ._adapters import HEAD
 from ._attaching import add_rejection
-from ._head import stored_options
+from ._folder import Folder
+from ._head import OPTIONS, check_options, stored_options
 from ._model import head_of, rejecting_class
-
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-
-
-class _Folder:
-    """On disk or on the Hub."""
-
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.name = name
-        self.options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-        self.variant = options.get("variant")
-
-    def file(self, name: str) -> str | None:
-        return cached_file(
-            self.name, name, _raise_exceptions_for_missing_entries=False, **self.options
-        )
-
-    def _weights(self, name: str) -> str | None:
-        stem, _, suffix = name.rpartition(".")
-        return self.file(f"{stem}.{self.variant}.{suffix}" if self.variant else name)
-
-    def head_state(self, is_adapter: bool) -> dict[str, Tensor]:
-        """Empty if no head was saved."""
-        files = [self._weights(ADAPTER_SAFE_WEIGHTS_NAME if is_adapter else SAFE_WEIGHTS_NAME)]
-        if not files[0] and (index := self._weights(SAFE_WEIGHTS_INDEX_NAME)):
-            shards = json.loads(Path(index).read_text("utf-8"))["weight_map"]
-            files = [self.file(name) for name in {v for k, v in shards.items() if HEAD in k}]
-        state = {}
-        for file in filter(None, files):
-            with safe_open(file, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118, since it is no dict
-                    if name := key.partition(f"{HEAD}.")[2]:
-                        state[name] = tensors.get_tensor(key)
-        return state
+from ._vocabulary import resize_for
 
 
-def _load_model(folder: _Folder, model_class: Any, options: dict[str, Any]) -> Any:
+def _is_the_heads(key: str) -> bool:
+    return f"{HEAD}." in key
+
+
+def _without_head(_: Any, state: dict[str, Tensor], *__: Any) -> None:
+    for key in list(filter(_is_the_heads, state)):
+        del state[key]
+
+
+def _load_model(folder: Folder, model_class: Any, options: dict[str, Any]) -> Any:
     if model_class is None:
         config, _ = transformers.PreTrainedConfig.get_config_dict(folder.name, **folder.options)
         names = config.get("architectures") or [""]
@@ -68,8 +40,10 @@ def _load_model(folder: _Folder, model_class: Any, options: dict[str, Any]) -> A
     return model_class.from_pretrained(folder.name, **options)
 
 
-def _load_adapter(folder: _Folder, model_class: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    """The adapter's configuration, and the model that it adapts."""
+def _load_adapter(
+    folder: Folder, model_class: Any, is_trainable: bool, options: dict[str, Any]
+) -> Any:
+    """With its base model, and without its head."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(folder.name, **folder.options)
@@ -88,8 +62,14 @@ def _load_adapter(folder: _Folder, model_class: Any, options: dict[str, Any]) ->
     model_class = model_class or auto_classes.get(config.task_type)  # type: ignore[arg-type]
     options = {k: v for k, v in options.items() if k not in ("revision", "subfolder")}
     options["revision"] = config.revision or "main"
-    base = _Folder(config.base_model_name_or_path, options)
-    return config, _load_model(base, model_class or getattr(transformers, named, None), options)
+    base = Folder(config.base_model_name_or_path, options)
+    model = _load_model(base, model_class or getattr(transformers, named, None), options)
+    resize_for(model, folder)
+    config.modules_to_save = [name for name in config.modules_to_save or () if name != HEAD]
+    with model.register_load_state_dict_pre_hook(_without_head):
+        return peft.PeftModel.from_pretrained(
+            model, folder.name, is_trainable=is_trainable, config=config, **folder.options
+        )
 
 
 def from_pretrained(
@@ -97,6 +77,7 @@ def from_pretrained(
     *,
     cost: float | Tensor | None = None,
     head_options: Mapping[str, Any] | None = None,
+    is_trainable: bool = False,
     model_class: type | None = None,
     sample_inputs: Mapping[str, Any] | None = None,
     **options: Any,
@@ -106,13 +87,20 @@ def from_pretrained(
     Args:
         cost, head_options: Replace the saved ones. With a `cost`, a model that was saved without
             a head gets a new one.
+        is_trainable: As in peft: an adapter and its head are otherwise frozen.
         model_class: Loads the model, in place of the class that the folder names.
         sample_inputs: As in `add_rejection`.
         options: For Transformers' `from_pretrained`, such as `dtype` or `device_map`.
     """
-    source = _Folder(os.fspath(folder), options)
+    if misplaced := sorted(options.keys() & OPTIONS - {"dtype"}):
+        raise TypeError(
+            f"{misplaced[0]} is an option of the head: pass head_options={{{misplaced[0]!r}: ...}}"
+        )
+    check_options(head_options or {})
+    source = Folder(os.fspath(folder), options)
     is_adapter = source.file(ADAPTER_CONFIG_NAME) is not None
-    state = source.head_state(is_adapter)
+    saved = source.tensors(_is_the_heads, is_adapter)
+    state = {key.partition(f"{HEAD}.")[2]: value for key, value in saved.items()}
     given = {**(head_options or {}), **({} if cost is None else {"cost": cost})}
     settings = (stored_options(state) if state else {}) | given
     if "cost" not in settings:
@@ -122,14 +110,10 @@ def from_pretrained(
     if state and "dtype" not in options:
         settings.setdefault("dtype", state["reject.weight"].dtype)
 
-    if not is_adapter:
-        model = _load_model(source, model_class, options)
+    if is_adapter:
+        model = _load_adapter(source, model_class, is_trainable, options)
     else:
-        from peft import PeftModel
-
-        config, model = _load_adapter(source, model_class, options)
-        config.modules_to_save = [name for name in config.modules_to_save or () if name != HEAD]
-        model = PeftModel.from_pretrained(model, source.name, config=config, **source.options)
+        model = _load_model(source, model_class, options)
     head = head_of(add_rejection(model, sample_inputs=sample_inputs, **settings))
     if state:
         replaced = {"class_weight" if name == "weight" else name for name in given}

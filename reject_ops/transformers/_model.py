@@ -7,14 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.utils.generic import ModelOutput
 
+from . import _guards as guards
 from ._adapters import HEAD, active, is_wrapper, save_head_with
+from ._callers import caller_in
 from ._deferred import DeferredLogits, DeferringLayer, Unsupported
 from ._head import ModelHead
 from ._readers import READER, Reader, Scoring
 from ._twins import with_child
+from ._vocabulary import plan_saving, spare_vocabulary
 
 
 def run_deferred(
@@ -68,6 +71,25 @@ class Rejecting:
             # An adapter that is loaded to be run may have been saved without a head.
             trained = {key: config for key, config in value.items() if not config.inference_mode}
             save_head_with(self, trained, next(reversed(value)))  # type: ignore[arg-type]
+            spare_vocabulary(caller_in("peft.peft_model"))
+
+    def train(self, mode: bool = True) -> Any:
+        if mode and hasattr(self, HEAD):  # `Trainer` calls this before each step
+            guards.check_trainer(caller_in("transformers.trainer"))
+        return super().train(mode)  # type: ignore[misc]
+
+    def get_adapter_state_dict(
+        self: Any, adapter_name: str | None = None, state_dict: dict[str, Tensor] | None = None
+    ) -> Any:
+        """What is saved after Transformers' own `add_adapter`."""
+        if not self._hf_peft_config_loaded:
+            return super().get_adapter_state_dict(adapter_name, state_dict)  # type: ignore[misc]
+        from peft import get_peft_model_state_dict
+
+        name = adapter_name or self.active_adapters()[0]
+        layers, forgotten = plan_saving(self, state_dict or self.state_dict())
+        saved = get_peft_model_state_dict(self, state_dict, name, save_embedding_layers=layers)
+        return saved | forgotten
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         embeddings = super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
@@ -95,10 +117,14 @@ def rejecting_class(stock_class: Any) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         reader = kwargs.pop(READER, None)
+        if not hasattr(self, HEAD):
+            return stock_forward(self, *args, **kwargs)
+        labels = {**dict(zip(positional, args, strict=False)), **kwargs}.get("labels")
+        if labels is None and reader is None:
+            output = stock_forward(self, *args, **kwargs)
+            return guards.watched(output) if self.training else output
+        guards.check_labels(labels)
         if reader is None:
-            labels = {**dict(zip(positional, args, strict=False)), **kwargs}.get("labels")
-            if labels is None or not hasattr(self, HEAD):
-                return stock_forward(self, *args, **kwargs)
             reader = self._scoring(kwargs)
         return run_deferred(self, stock_forward, _active_head(self), reader, args, kwargs)
 

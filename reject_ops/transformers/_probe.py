@@ -45,9 +45,10 @@ def _without_trace(model: Any) -> Iterator[None]:
         vars(model.config).update(config)
 
 
-def made_up_inputs(model: Any) -> dict[str, Tensor]:
+def _made_up_inputs(model: Any) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
     if name == "pixel_values":
+        config = getattr(config, "vision_config", config)
         size: Any = getattr(config, "image_size", None) or 224
         shape = (
             2,
@@ -69,6 +70,20 @@ def made_up_inputs(model: Any) -> dict[str, Tensor]:
         inputs["decoder_input_ids"] = ids
     accepted = inspect.signature(model.forward).parameters
     return {key: value for key, value in inputs.items() if key in accepted}
+
+
+def trial_inputs(model: Any, sample: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Without labels, and so with a decoder's inputs, which a model would make from those."""
+    if sample is None:
+        return _made_up_inputs(model)
+    inputs = {k: v.to(model.device) if isinstance(v, Tensor) else v for k, v in sample.items()}
+    inputs.pop("labels", None)
+    has_decoder = model.config.is_encoder_decoder and model.can_generate()
+    if has_decoder and not inputs.keys() & {"decoder_input_ids", "decoder_inputs_embeds"}:
+        rows = len(inputs[model.main_input_name])
+        inputs["decoder_input_ids"] = torch.ones(rows, 2, dtype=torch.long, device=model.device)
+        inputs.pop("decoder_attention_mask", None)
+    return inputs
 
 
 class Found(NamedTuple):
