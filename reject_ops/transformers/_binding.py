@@ -25,19 +25,16 @@ class _Weights(nn.Linear):
         self.__dict__.update(weight=weight, bias=bias)
 
 
-class _Called(nn.Module):
-    """A layer that the head has to call, so that an adapter or a hook takes part."""
-
-    function: Callable[[Tensor], Tensor]
-    bias: Tensor | None
+class _CalledOnce(nn.Module):
+    """A function of the whole batch. The head never splits a call of an instance's `forward`."""
 
     def __init__(self, function: Callable[[Tensor], Tensor], bias: Tensor | None) -> None:
-        super().__init__()
-        self.__dict__.update(function=function, bias=bias)
+        def forward(input: Tensor) -> Tensor:
+            output = function(input)
+            return output if bias is None else output + bias.to(output.dtype)
 
-    def forward(self, input: Tensor) -> Tensor:
-        output = self.function(input)
-        return output if self.bias is None else output + self.bias.to(output.dtype)
+        super().__init__()
+        self.__dict__.update(forward=forward)
 
 
 class _Result(NamedTuple):
@@ -86,10 +83,12 @@ def run_head(
         return compute(bound, input)
 
     if output is not None:
-        return using(_Called(lambda _: output, bias), hidden)
+        return using(_CalledOnce(lambda _: output, bias), hidden)
     if type(layer).forward is nn.Linear.forward and "forward" not in layer.__dict__:
         if is_fsdp(layer):
             return _while_gathered(layer, hidden, lambda x: using(_weights(layer, bias), x))
         if not has_hooks(layer):
             return using(layer if bias is None else _weights(layer, bias), hidden)
-    return using(_Called(layer, bias), hidden)
+    if bias is None and not any(is_fsdp(part) for part in layer.modules()):
+        return using(layer, hidden)
+    return using(_CalledOnce(layer, bias), hidden)
