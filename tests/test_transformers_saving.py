@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from tiny_models import assert_close, assert_same_decisions, batch, gradients, pair, stock
 
-from reject_ops import FromLogProb
+from reject_ops import FromLogProb, chow
 from reject_ops.transformers import (
     add_rejection,
     calibrate,
@@ -153,6 +153,45 @@ def test_an_adapter_trains_and_carries_the_head(adapter, rejection_first, tmp_pa
 
 ON_BOTH = {"task_type": "CAUSAL_LM", "target_modules": ["embed_tokens", "lm_head"]}
 ON_OUTPUT = ADAPTERS["output layer"][1]
+
+
+def with_adapted_output(name, **options):
+    """The stock model with LoRA on its output layer, and one whose head has room for a few rows."""
+    plain, model = pair(name, cost=0.7, scratch_bytes=8000)
+    options |= {"target_modules": ["lm_head"]}
+    return adapted(plain, options), adapted(model, options)
+
+
+@pytest.mark.parametrize(("name", "options"), [("gemma2", {}), ("t5", {"use_dora": True})])
+def test_an_adapted_output_layer_makes_a_few_rows_of_logits_at_a_time(name, options, monkeypatch):
+    (plain, model), inputs = with_adapted_output(name, **options), batch(name, 8)
+    want = gradients(plain, inputs)
+    decision = chow(plain(**inputs).logits.softmax(-1), 0.7, dim=-1)
+    rows, forward = [], type(model.lm_head).forward
+
+    def counted(layer, input):
+        rows.append(input.shape[:-1].numel())
+        return forward(layer, input)
+
+    monkeypatch.setattr(type(model.lm_head), "forward", counted)
+    assert_close(gradients(model, inputs), want)
+    torch.testing.assert_close(tuple(decide(model, **inputs)), tuple(decision), rtol=0, atol=2e-5)
+    model.eval()(**inputs)
+    assert max(rows) < inputs["labels"].numel() / 2
+    prompts = {"input_ids": inputs["input_ids"][:, :3].repeat(5, 1), "max_new_tokens": 1}
+    assert torch.equal(generate(model, **prompts, cost=1.0).sequences, plain.generate(**prompts))
+
+
+def test_an_adapted_output_layer_takes_a_separate_bias():
+    plain, model = with_adapted_output("bart")
+    assert_close(gradients(model, batch("bart")), gradients(plain, batch("bart")))
+
+
+def test_an_adapted_output_layer_compiles_to_one_graph():
+    torch.compiler.reset()
+    (plain, model), inputs = with_adapted_output("llama"), batch("llama", 1, 10)
+    model.compile(backend="eager", fullgraph=True)
+    assert_close(gradients(model, inputs), gradients(plain, inputs))
 
 
 @pytest.mark.parametrize(("tied", "options"), [(True, ON_OUTPUT), (False, ON_BOTH)])

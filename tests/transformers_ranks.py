@@ -7,6 +7,7 @@ import tiny_models as tiny
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from test_transformers_saving import with_adapted_output
 from test_transformers_trainer import learnt, trimmed
 from tiny_models import assert_close, batch, examples, gradients, trainer
 from torch.distributed.device_mesh import init_device_mesh
@@ -14,6 +15,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from reject_ops import zero_one_c_risk
+from reject_ops._core.tracing import whole
 from reject_ops.transformers import (
     add_rejection,
     calibrate,
@@ -78,6 +80,21 @@ def fsdp2(mesh, name, parts):
     torch.testing.assert_close(generate(model, **prompt), generate(alone, **prompt))
 
 
+def adapted_output_layer(wrap):
+    (plain, model), inputs = with_adapted_output("llama"), batch("llama", 8)
+    own = {key: value[dist.get_rank() :: 2] for key, value in inputs.items()}
+    own["num_items_in_batch"] = (inputs["labels"][:, 1:] != -100).sum() / 2
+    wrapped = wrap(model)
+    for _ in range(2):
+        found = {k.removeprefix("module."): whole(v) for k, v in gradients(wrapped, own).items()}
+        assert_close(found, gradients(plain, inputs))
+
+
+def with_sharded_adapter(model, mesh):
+    fully_shard([model.lm_head.lora_A["default"]], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 def sharding_that_cannot_be_served_is_refused(mesh):
     with pytest.raises(ValueError, match="sharded already"):
         add_rejection(fully_shard(tiny.stock("llama"), mesh=mesh), 0.3)
@@ -93,6 +110,9 @@ if __name__ == "__main__":
     for layout, arguments in LAYOUTS.items():
         print("FSDP2 with", layout, flush=True)
         fsdp2(mesh, *arguments)
+    adapted_output_layer(DistributedDataParallel)
+    adapted_output_layer(lambda model: fully_shard(model, mesh=mesh, reshard_after_forward=True))
+    adapted_output_layer(lambda model: with_sharded_adapter(model, mesh))
     sharding_that_cannot_be_served_is_refused(mesh)
     trainer_steps_evaluates_and_saves(f"{sys.argv[1]}/fsdp", sharded=True)
     dist.barrier()

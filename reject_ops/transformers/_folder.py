@@ -35,7 +35,7 @@ class Folder:
         if not files[0] and (index := self._weights(SAFE_WEIGHTS_INDEX_NAME)):
             shards = json.loads(Path(index).read_text("utf-8"))["weight_map"]
             files = [self.file(name) for name in {v for k, v in shards.items() if wanted(k)}]
-        found = {}
+        found: dict[str, Tensor] = {}
         for file in filter(None, files):
             with safe_open(file, "pt") as tensors:
                 found |= {key: tensors.get_tensor(key) for key in filter(wanted, tensors.keys())}

@@ -46,7 +46,7 @@ def _load_adapter(
     """With its base model, and without its head."""
     import peft
 
-    config = peft.PeftConfig.from_pretrained(folder.name, **folder.options)
+    config: Any = peft.PeftConfig.from_pretrained(folder.name, **folder.options)
     if not config.base_model_name_or_path:
         raise ValueError(
             "the adapter does not name its base model. Make that model, call add_rejection on it, "
@@ -59,7 +59,7 @@ def _load_adapter(
         "TOKEN_CLS": transformers.AutoModelForTokenClassification,
     }
     named = (config.auto_mapping or {}).get("base_model_class", "")
-    model_class = model_class or auto_classes.get(config.task_type)  # type: ignore[arg-type]
+    model_class = model_class or auto_classes.get(config.task_type)
     options = {k: v for k, v in options.items() if k not in ("revision", "subfolder")}
     options["revision"] = config.revision or "main"
     base = Folder(config.base_model_name_or_path, options)

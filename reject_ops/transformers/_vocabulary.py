@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def _is_in_base(model: Any, key: str, value: Tensor | None) -> bool:
 
 
 class Saving(NamedTuple):
-    save_embedding_layers: bool | str  # for peft
+    save_embedding_layers: bool | Literal["auto"]  # for peft
     forgotten: dict[str, Tensor]  # what peft would lose
 
 
@@ -132,4 +132,4 @@ def _sparing_class(stock_class: type) -> type:
 def spare_vocabulary(outer: Any) -> None:
     """If `outer` is peft's wrapper, changes the default of its `save_pretrained`."""
     if hasattr(type(outer), "get_base_model") and not isinstance(outer, _Sparing):
-        outer.__class__ = _sparing_class(type(outer))
+        outer.__class__ = _sparing_class(outer.__class__)
