@@ -1,6 +1,5 @@
 """Two numbers that can be fitted by themselves on validation data: a temperature and an offset."""
 
-import torch
 from torch import Tensor
 
 from ._core import arguments
@@ -65,4 +64,4 @@ def fit_offset(
     sample = goals.Sample(rows.margin.cpu(), rows.wrong.cpu(), groups)
     if cost is None:
         return goals.offset(goal, sample, len(rows.target), stacklevel=2)
-    return goals.least_risk(sample, torch.as_tensor(rows.cost, dtype=torch.float64, device="cpu"))
+    return goals.least_risk(sample, rows.cost.cpu() if isinstance(rows.cost, Tensor) else rows.cost)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ._core import arguments, ranges
 from ._core.arguments import from_numpy, log_mass
 from ._core.decision import Decision, decide
-from ._core.dtypes import in_compute_type
+from ._core.dtypes import in_compute_type, moved
 from ._core.torch_internals import KeepsBufferDtypes
 from ._core.tracing import can_read
 from ._fitting import inputs, recipe, rule
@@ -65,7 +65,7 @@ def _tensor(value: Any, device: torch.device) -> Any:
     """An array is moved to the device. A tensor is left for the checks."""
     if isinstance(value, Tensor) or not isinstance(tensor := from_numpy(value), Tensor):
         return value
-    return (tensor.float() if device.type == "mps" else tensor).to(device)
+    return moved(tensor, device)
 
 
 def _features(features: Tensor | None, input: Tensor) -> Tensor | None:

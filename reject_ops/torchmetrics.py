@@ -12,6 +12,7 @@ from torchmetrics.utilities import dim_zero_cat
 
 from . import metrics
 from ._core.decision import Decision
+from ._core.dtypes import where_float64_is
 from .metrics import Outcomes
 
 _UNIT = 1 << 30  # losses are summed as integer multiples of 1 / _UNIT: some devices lack float64
@@ -82,7 +83,7 @@ class ZeroOneCRisk(_Counted):
 
     def _moments(self) -> Tensor:
         """The number of rows, the sum of their losses and the sum of the squares."""
-        return self.sums.to(torch.float32 if self.sums.is_mps else torch.float64) / _UNIT
+        return where_float64_is(self.sums).double() / _UNIT
 
     def compute(self) -> Tensor:
         count, total, _ = self._moments()

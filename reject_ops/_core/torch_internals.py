@@ -9,16 +9,13 @@ from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
+from .dtypes import moved
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 dispatch_modes = torch._C._len_torch_dispatch_stack
 is_tracing = torch.jit.is_tracing  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
-
-
-def assert_async(condition: Tensor, message: str) -> None:
-    """Without waiting for the device, except on MPS, where older releases have no such kernel."""
-    torch._assert_async(condition.cpu() if condition.is_mps else condition, message)
 
 
 def current_stream(device: int) -> int:
@@ -86,6 +83,18 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@constant_when_compiled
+def _can_assert(device_type: str) -> bool:
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::_assert_async.msg", key)
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Without waiting for the device, if it has that kernel. MPS has it from PyTorch 2.13."""
+    stays = condition.is_cuda or condition.is_meta or _can_assert(condition.device.type)
+    torch._assert_async(condition if stays else condition.cpu(), message)
+
+
 class KeepsBufferDtypes(torch.nn.Module):
     """Its own buffers follow `.to(device)` but not `.bfloat16()`, which would round 0.999 to 1."""
 
@@ -94,7 +103,7 @@ class KeepsBufferDtypes(torch.nn.Module):
         super()._apply(fn, recurse)
         for name, old in before.items():
             if (new := getattr(self, name)).dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
+                setattr(self, name, moved(old, new.device))
         return self
 
 

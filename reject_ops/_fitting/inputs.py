@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core import arguments
+from .._core.dtypes import moved
 from .._core.tracing import whole
 
 ANY_CLASS = 1 << 62  # a bound for where nothing says how many classes there are
@@ -46,7 +47,7 @@ def check_finite(name: str, values: Tensor, place: Tensor) -> None:
 def class_indices(target: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """As `arguments.class_indices`, for NumPy arrays and a binary model's flags too."""
     if isinstance(target, np.ndarray):
-        target = arguments.from_numpy(target).to(device)
+        target = moved(arguments.from_numpy(target), device)
     if isinstance(target, Tensor) and target.dtype is torch.bool:
         target = target.long()
     return arguments.class_indices(target, shape, device)

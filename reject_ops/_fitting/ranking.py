@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.dtypes import in_compute_type
+from .._core.dtypes import in_compute_type, where_float64_is
 
 
 def argsort(values: Tensor) -> Tensor:
@@ -22,10 +22,10 @@ class Ranking(NamedTuple):
 
     @staticmethod
     def of(margin: Tensor) -> "Ranking":
-        margin = in_compute_type(margin.detach(), margin)
+        margin = in_compute_type(where_float64_is(margin.detach()), margin)
         margin = margin.nan_to_num(torch.inf, torch.inf, -torch.inf)
-        order = argsort(margin.cpu() if margin.is_mps else margin)  # which has no float64
-        cuts, sizes = margin.to(order.device)[order].unique_consecutive(return_counts=True)
+        order = argsort(margin)
+        cuts, sizes = margin[order].unique_consecutive(return_counts=True)
         return Ranking(order, cuts, sizes.cumsum(0))
 
     def sums(self, values: Tensor) -> Tensor:

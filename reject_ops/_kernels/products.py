@@ -1,6 +1,8 @@
 """Matrix products for the linear loss: the fastest that PyTorch ships, accumulated in float32."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ _ONEDNN_MULTIPLIES = 1 << 24
 _CPU = torch.cpu.get_capabilities()
 _HAS_AVX512 = _CPU.get("avx512_f", False)
 _HAS_BFLOAT16 = _CPU.get("avx512_bf16", False) or _CPU.get("bf16", False)
+
+_SETTING_LOCK = threading.Lock()
 
 
 def _has_onednn() -> bool:
@@ -68,17 +72,48 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return onednn_linear(left, right.t(), bias)
 
 
+@contextlib.contextmanager
+def _float32_accumulation() -> Iterator[None]:
+    """Suspends `allow_fp16_accumulation`, under which PyTorch refuses `out_dtype`.
+
+    Products in float16 are no way out: their operand is scaled to the top of its range.
+    """
+    matmul = torch.backends.cuda.matmul
+    with _SETTING_LOCK:  # the setting is the process's, and each GPU has a thread for backward
+        allowed, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, False
+        try:
+            yield
+        finally:
+            matmul.allow_fp16_accumulation = allowed
+
+
+def _has_out_dtype(operand: Tensor) -> bool:
+    """Whether the device multiplies this half-precision operand straight into float32."""
+    return operand.is_cuda and (
+        operand.dtype == torch.float16 or torch.cuda.get_device_capability(operand.device)[0] >= 8
+    )
+
+
+def _operands(out: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    if out.dtype == left.dtype or left.is_cpu or _has_out_dtype(left):
+        return as_multiplied(left), as_multiplied(right)
+    return left.float(), right.float()
+
+
 def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     """out = left @ right + bias. Without a bias, `out` may be float32 for half-precision input."""
-    left, right = as_multiplied(left), as_multiplied(right)
+    left, right = _operands(out, left, right)
     bias = None if bias is None else as_multiplied(bias)
+    if bias is not None and len(left) == 1:  # cuBLASLt checks even the stride of a single row
+        left = left[0][None]
     if _suits_onednn(left, right):
         out.copy_(_onednn(left, right, None if bias is None else bias.contiguous()))
-    elif out.dtype != left.dtype:
-        if left.is_cuda:
+    elif out.dtype != left.dtype and left.is_cuda:
+        with _float32_accumulation():
             torch.mm(left, right, out_dtype=out.dtype, out=out)
-        else:
-            out.copy_(left @ right if bias is None else torch.addmm(bias, left, right))
+    elif out.dtype != left.dtype or not (out.is_cpu or out.is_cuda or out.is_contiguous()):
+        # MPS has a record of silent faults on strided outputs.
+        out.copy_(left @ right if bias is None else torch.addmm(bias, left, right))
     elif bias is None:
         torch.mm(left, right, out=out)
     else:
@@ -87,13 +122,17 @@ def write_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None 
 
 def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
     """out += left @ right, where `out` has the compute type."""
-    left, right = as_multiplied(left), as_multiplied(right)
+    left, right = _operands(out, left, right)
     if _suits_onednn(left, right):
         out.add_(_onednn(left, right).contiguous())  # a transposing copy beats a transposed add
+    elif out.is_cuda and len(out) == 1:  # PyTorch would take a single row for a layer's bias
+        write_product(term := out.new_empty(out.shape), left, right)
+        out.add_(term)
     elif out.dtype == left.dtype:
         out.addmm_(left, right)
     elif left.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
+        with _float32_accumulation():
+            torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:
         out.add_(left @ right)
 
