@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from . import __version__
 from ._kernels import loading, native
-from ._selfcheck import routes, speed
+from ._selfcheck import routes, speed, without_kernels
 
 
 def _passes(name: str, check: Callable[[str], Iterator[Tensor]], device: str) -> bool:
@@ -22,10 +23,16 @@ def _passes(name: str, check: Callable[[str], Iterator[Tensor]], device: str) ->
     return worst <= 1
 
 
+def _check_reference(device: str, reason: str) -> bool:
+    print(f"{device}: the reference runs, since {reason}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "reject_ops is using its slow reference")
+        return all([_passes(*check, device) for check in without_kernels.CHECKS.items()])
+
+
 def _check_device(device: str) -> bool:
     if reason := loading.obstacle(device, None):
-        print(f"{device}: the reference runs, since {reason}")
-        return False
+        return _check_reference(device, reason) and device not in ("cpu", "cuda")
     if device == "cuda":
         major, minor = torch.cuda.get_device_capability()
         print(f"cuda: {torch.cuda.get_device_name()} ({major}.{minor}), CUDA {torch.version.cuda}")
@@ -45,12 +52,13 @@ def _check_device(device: str) -> bool:
 
 
 def main() -> int:
+    """1 if a check fails, or if the CPU or a CUDA GPU lacks its kernels."""
     print(f"reject_ops {__version__}, PyTorch {torch.__version__}", end=", ")
     print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}")
     torch.manual_seed(0)
     passed = _check_device("cpu")
-    if torch.cuda.is_available():
-        passed &= _check_device("cuda")
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        passed &= _check_device(accelerator.type)
     else:
         built = "not built" if loading.obstacle("cuda", None) else "built"
         print(f"cuda: {built}; PyTorch sees no GPU")

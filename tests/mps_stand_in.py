@@ -67,7 +67,9 @@ class Mps(StandIn):
             return func(*args, **kwargs)
         devices = [self.device_of(tensor) for tensor in inputs]
         if MPS not in devices:
-            return self.place(func(*args, **kwargs), None if None in devices else CPU)
+            sized = [d for d, tensor in zip(devices, inputs, strict=True) if tensor.dim()]
+            either = None in devices and CPU not in sized
+            return self.place(func(*args, **kwargs), None if either else CPU)
         assert has_kernel(func.name().removeprefix("aten::")), f"MPS has no {func}"
         indices = _tensors(args[1]) if func.overloadpacket in _INDEXING else []
         for tensor, device in zip(inputs, devices, strict=True):

@@ -5,11 +5,12 @@ import itertools
 import pytest
 import torch
 from cuda_stand_in import as_cuda
-from oracle import assert_near, linear_loss, value_and_gradients
+from oracle import assert_near, check_linear, linear_loss, value_and_gradients
 
 from reject_ops import linear_predict, linear_reject_loss
 from reject_ops._kernels import chunks
 from reject_ops._kernels.products import add_product, write_product
+from reject_ops._selfcheck import routes
 
 AMPERE, TURING = (8, 0), (7, 5)
 GPUS = pytest.mark.parametrize(
@@ -40,6 +41,11 @@ def layer(rows, features, width, dtype):
     return {"input": x, "linear_weight": w, "linear_bias": b, "target": y, "cost": 0.2}
 
 
+def tolerance_for(dtype):
+    """Two roundings: of the logits' gradient, and of each result."""
+    return max(torch.finfo(dtype).eps, 1e-5)
+
+
 def step(arguments, capability=AMPERE, **options):
     """Compares a step with the formula, and returns its products."""
     arguments = arguments | options
@@ -47,8 +53,7 @@ def step(arguments, capability=AMPERE, **options):
     with as_cuda(capability) as products:
         got = value_and_gradients(linear_reject_loss, arguments, wanted, 1.0)
     exact = arguments | {name: arguments[name].double() for name in wanted}
-    # The logits' gradient is rounded, and then each result.
-    tolerance = max(torch.finfo(arguments["input"].dtype).eps, 1e-5)
+    tolerance = tolerance_for(arguments["input"].dtype)
     for ours, theirs in zip(got, value_and_gradients(linear_loss, exact, wanted, 1.0), strict=True):
         assert_near(ours, theirs, tolerance)
     return products
@@ -98,16 +103,37 @@ def test_gradients_are_summed_in_float32(dtype, capability):
     assert {product.dtype for product in gradients} == {torch.float32 if widened else dtype}
 
 
-def test_float16_accumulation_applies_to_the_logits_alone(request):
-    matmul = torch.backends.cuda.matmul
-    request.addfinalizer(lambda: setattr(matmul, "allow_fp16_accumulation", False))
-    matmul.allow_fp16_accumulation = True
+@pytest.fixture
+def float16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.usefixtures("float16_accumulation")
+def test_float16_accumulation_applies_to_the_logits_alone():
     products = step(layer(40, 8, 128, torch.float16), scratch_bytes=FEW_ROWS)
     assert {(p.out_dtype, p.float16_sums) for p in products} == {
         (torch.float16, True),
         (torch.float32, False),
     }
-    assert matmul.allow_fp16_accumulation
+    assert torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+@pytest.mark.usefixtures("float16_accumulation")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_the_same_edges_on_a_true_device(default_backend, dtype):
+    for width, features, scratch in itertools.product((65, 128), (1, 8), (ONE_ROW, FEW_ROWS)):
+        arguments = layer(20, features, width, dtype) | {"scratch_bytes": scratch}
+        check_linear(default_backend, **arguments, tolerance=tolerance_for(dtype))
+
+
+@pytest.mark.parametrize("name", ["linear loss", "sampled gradient", "head", "decisions"])
+def test_the_self_check_passes_on_the_oldest_gpu(monkeypatch, name):
+    monkeypatch.undo()  # to the true tiling
+    with as_cuda(TURING) as products:
+        errors = list(routes.CUDA_CHECKS[name]("cpu"))
+    assert products and max(errors) <= 1
 
 
 @GPUS

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import reject_ops as ro
 from reject_ops import metrics
 from reject_ops import torchmetrics as streaming
+from reject_ops.__main__ import _check_device
 
 K, D, N = 5, 6, 120
 FOCAL = ro.FromLogProb(lambda log_p: -log_p * (1 - log_p.exp()) ** 2)
@@ -187,6 +188,12 @@ def test_a_head_is_calibrated_there_and_its_fit_moves_both_ways():
         return head.temperature, head(d.x), on_cpu(d.x.cpu()), moved(d.x, cost=0.1)
 
     same_as_on_the_cpu(fit, **FITTED)
+
+
+def test_the_self_check_covers_it(capsys):
+    with mps():
+        assert _check_device("mps")
+    assert capsys.readouterr().out.count(": ok") == 3
 
 
 def test_a_bad_target_is_named():

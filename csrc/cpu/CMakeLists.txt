@@ -1,6 +1,9 @@
 add_library(cpu_backend STATIC backend.cpp)
 
-find_package(OpenMP)
+# On macOS, Homebrew's runtime would load beside PyTorch's, and the second to start aborts.
+if(NOT APPLE)
+  find_package(OpenMP)
+endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(cpu_backend PUBLIC OpenMP::OpenMP_CXX)
 else()

@@ -1,5 +1,6 @@
 """Brief timings of forward + backward, beside eager PyTorch."""
 
+import functools
 import statistics
 import timeit
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from ..functional import reject_loss
 from ..linear import linear_reject_loss
 
 _WIDTH = 32001
+_SAMPLES = 256
 
 
 def _plain(logits: Tensor, target: Tensor) -> Tensor:
@@ -32,18 +34,17 @@ def timings(device: str) -> Iterator[str]:
     rows, features, dtype = (4096, 1024, torch.float16) if on_gpu else (256, 64, torch.float32)
     x = torch.randn(rows, features, device=device, dtype=dtype).requires_grad_()
     w = torch.randn(_WIDTH, features, device=device, dtype=dtype).div_(8).requires_grad_()
-    u, y = (
-        F.linear(x, w).detach().requires_grad_(),
-        torch.randint(_WIDTH - 1, (rows,), device=device),
-    )
-    for name, ours, plain, leaves in (
-        (f"loss, {rows} x {_WIDTH}", lambda: reject_loss(u, y, 0.2), lambda: _plain(u, y), [u]),
-        (
-            f"linear loss, {rows} x {features} x {_WIDTH}",
-            lambda: linear_reject_loss(x, w, y, 0.2),
-            lambda: _plain(F.linear(x, w), y),
-            [x, w],
-        ),
-    ):
-        fast, slow = _milliseconds(ours, *leaves), _milliseconds(plain, *leaves)
-        yield f"{name}, {dtype}: {fast:.2f} ms, eager PyTorch {slow:.2f} ms ({slow / fast:.1f}x)"
+    u = F.linear(x, w).detach().requires_grad_()
+    y = torch.randint(_WIDTH - 1, (rows,), device=device)
+
+    def line(name: str, ours: Callable[[], Tensor], plain: float, *leaves: Tensor) -> str:
+        fast = _milliseconds(ours, *leaves)
+        return f"{name}: {fast:.2f} ms, eager PyTorch {plain:.2f} ms ({plain / fast:.1f}x)"
+
+    plain = _milliseconds(lambda: _plain(u, y), u)
+    yield line(f"loss, {rows} x {_WIDTH}, {dtype}", lambda: reject_loss(u, y, 0.2), plain, u)
+    plain = _milliseconds(lambda: _plain(F.linear(x, w), y), x, w)
+    linear = functools.partial(linear_reject_loss, x, w, y, 0.2)
+    yield line(f"linear loss, {rows} x {features} x {_WIDTH}, {dtype}", linear, plain, x, w)
+    sampled = functools.partial(linear, gradient_samples=_SAMPLES)
+    yield line(f"the same with {_SAMPLES} gradient samples", sampled, plain, x, w)
