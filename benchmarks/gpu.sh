@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # With a GPU, nvcc, g++, PyTorch and the test extra's libraries: builds offline, tests, sanitises, times.
 #   benchmarks/gpu.sh [FOLDER FOR RESULTS]
-#   REHEARSE=1 benchmarks/gpu.sh FOLDER    without a GPU: its tests skip, and the CPU takes tiny shapes
+#   REHEARSE=1 benchmarks/gpu.sh FOLDER    no GPU or time limits: its tests skip, the CPU takes tiny shapes
 # Every step runs even if one fails, and each has a time limit; together they stay within 10 minutes.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -10,13 +10,13 @@ mkdir -p "$out" build/gpu
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 failed=0
 
-device=cuda sanitizer=compute-sanitizer layer=4096x4096x128256 logits=()
+device=cuda sanitizer=compute-sanitizer layer=4096x4096x128256 logits=() limited=1
 if [[ ${REHEARSE:-} ]]; then
-  device=cpu sanitizer= layer=16x16x2048 logits=(--shapes 16x257)
+  device=cpu sanitizer= layer=16x16x2048 logits=(--shapes 16x257) limited=0
 fi
 
 step() {  # name, seconds, command
-  timeout "$2" "${@:3}" >"$out/gpu_$1.log" 2>&1
+  timeout "$((limited * $2))" "${@:3}" >"$out/gpu_$1.log" 2>&1
   local status=$?
   echo "== $1: exit $status, at $SECONDS s"
   tail -n 16 "$out/gpu_$1.log"
