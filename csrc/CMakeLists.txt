@@ -1,5 +1,17 @@
 cmake_minimum_required(VERSION 3.24)
-project(reject_ops LANGUAGES CXX)
+project(reject_ops LANGUAGES NONE)
+
+set(plain "Install one, or set REJECT_OPS_NATIVE=off for the slower reference alone.")
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  unset(CMAKE_CXX_COMPILER CACHE)  # so that a kept build folder looks again
+  message(FATAL_ERROR "reject_ops found no C++ compiler. ${plain}")
+endif()
+enable_language(CXX)
+if(MSVC)
+  message(FATAL_ERROR "reject_ops needs GCC or Clang as its compiler. ${plain}")
+endif()
 
 set(REJECT_OPS_CUDA auto CACHE STRING "Build the CUDA kernels: auto, on or off")
 
