@@ -204,7 +204,12 @@ def test_a_bad_target_is_named():
 
 @pytest.mark.parametrize(
     "call",
-    [torch.Tensor.double, lambda x: x.numpy(), torch.geqrf, lambda x: x + torch.ones(2, 2)],
+    [
+        torch.Tensor.double,
+        lambda x: x.numpy(),
+        torch.Tensor.to_mkldnn,
+        lambda x: x + torch.ones(2, 2),
+    ],
 )
 def test_the_stand_in_refuses_what_mps_does(call):
     with as_mps(), pytest.raises(AssertionError):
