@@ -41,8 +41,8 @@ print(sysconfig.get_config_var("EXT_SUFFIX"), "sm_%d%d" % capability,
   nvcc $flags -ftz=true --split-compile=0 -arch="$architecture" -shared -Xcompiler=-fPIC,-fvisibility=hidden \
     csrc/cuda/backend.cu csrc/cuda/module.cpp -o "reject_ops/_cuda$suffix"
   wait
-  g++ $flags -fPIC -fvisibility=hidden -fopenmp -shared csrc/cpu/backend.cpp csrc/cpu/module.cpp \
-    build/gpu/*.o -o "reject_ops/_cpu$suffix"
+  g++ $flags -fPIC -fvisibility=hidden -shared csrc/cpu/backend.cpp csrc/cpu/module.cpp \
+    build/gpu/*.o -ldl -o "reject_ops/_cpu$suffix"
 }
 export -f build
 

@@ -27,7 +27,7 @@ find_package(pybind11 CONFIG REQUIRED)
 
 add_subdirectory(cpu)
 pybind11_add_module(_cpu NO_EXTRAS cpu/module.cpp)
-target_link_libraries(_cpu PRIVATE cpu_backend)
+target_link_libraries(_cpu PRIVATE cpu_backend ${CMAKE_DL_LIBS})
 install(TARGETS _cpu DESTINATION reject_ops)
 message(STATUS "reject_ops: building CPU kernels for ${CMAKE_SYSTEM_PROCESSOR}")
 

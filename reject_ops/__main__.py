@@ -39,7 +39,7 @@ def _check_device(device: str) -> bool:
         results = [_passes(*check, device) for check in routes.CUDA_CHECKS.items()]
     else:
         module, results = loading.modules["cpu"], []
-        threads = torch.get_num_threads() if module.threaded else "built without OpenMP, so 1"
+        threads = torch.get_num_threads() if module.threaded else "1, since PyTorch has no OpenMP"
         print(f"cpu: {module.instruction_sets()[0]}; threads: {threads}")
         for index, name in reversed(list(enumerate(module.instruction_sets()))):
             native.instruction_set = index  # ends on the best, which is the default

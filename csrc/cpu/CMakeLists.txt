@@ -1,15 +1,5 @@
 add_library(cpu_backend STATIC backend.cpp)
 
-# On macOS, Homebrew's runtime would load beside PyTorch's, and the second to start aborts.
-if(NOT APPLE)
-  find_package(OpenMP)
-endif()
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(cpu_backend PUBLIC OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "reject_ops: no OpenMP, so the CPU kernels will use one thread")
-endif()
-
 function(add_instruction_set name)
   add_library(cpu_${name} OBJECT kernels.cpp soft_kernels.cpp)
   target_compile_definitions(cpu_${name} PRIVATE REJECT_OPS_ISA=${name})

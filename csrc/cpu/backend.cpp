@@ -11,6 +11,7 @@
 
 #include "core/dispatch.h"
 #include "cpu/decide.h"
+#include "cpu/openmp.h"
 #include "cpu/sparse.h"
 
 namespace reject_ops::cpu {
@@ -59,20 +60,12 @@ struct FlushDenormals {};
 #endif
 
 template <class Task>
-void parallel_for([[maybe_unused]] int threads, int64_t tasks, Task task) {
-#ifdef _OPENMP
-  if (threads > 1 && tasks > 1) {  // an `if` clause would still set a team up
-#pragma omp parallel num_threads(threads)
-    {
-      [[maybe_unused]] FlushDenormals flush;
-#pragma omp for schedule(static) nowait
-      for (int64_t i = 0; i < tasks; ++i) task(i);
-    }
-    return;
-  }
-#endif
-  [[maybe_unused]] FlushDenormals flush;
-  for (int64_t i = 0; i < tasks; ++i) task(i);
+void parallel_for(int threads, int64_t tasks, Task task) {
+  on_team(tasks > 1 ? threads : 1, [&](int thread, int team_size) {
+    [[maybe_unused]] FlushDenormals flush;
+    const int64_t end = ceil_div(tasks * (thread + 1), team_size);
+    for (int64_t i = ceil_div(tasks * thread, team_size); i < end; ++i) task(i);
+  });
 }
 
 // For tasks of uneven size: each thread takes the next that is free.

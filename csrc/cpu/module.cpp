@@ -1,8 +1,10 @@
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "core/bindings.h"
 #include "cpu/backend.h"
+#include "cpu/openmp.h"
 
 namespace {
 
@@ -16,6 +18,22 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 
 using namespace reject_ops::bindings;
 using reject_ops::cpu::Backend;
+
+// A look-up by handle searches only that library and its dependencies, so it finds PyTorch's
+// runtime even where another package has loaded its own.
+bool borrow_openmp() {
+  py::object torch = py::module_::import("sys").attr("modules").attr("get")("torch._C");
+  if (torch.is_none()) return false;
+  const auto path = py::module_::import("os").attr("fsencode")(torch.attr("__file__"));
+  void* library = dlopen(path.cast<std::string>().c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  auto find = [&](auto& function, const char* name) {
+    function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name));
+    return function != nullptr;
+  };
+  auto& openmp = reject_ops::cpu::openmp;
+  return library && find(openmp.thread, "omp_get_thread_num") &&
+         find(openmp.team_size, "omp_get_num_threads") && find(openmp.parallel, "GOMP_parallel");
+}
 
 bool one_read(const Backend::Args& backend, const LogitsArgs& input, const LabelsArgs& target,
               const ObjectiveArgs& goal, const LossesArgs& out,
@@ -86,9 +104,5 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("multiply", &multiply, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);
-#ifdef _OPENMP
-  module.attr("threaded") = true;
-#else
-  module.attr("threaded") = false;
-#endif
+  module.attr("threaded") = borrow_openmp();
 }

@@ -182,7 +182,7 @@ def older_x86():
 
 
 def neon():
-    """Built without OpenMP, so this covers that build too."""
+    """Without PyTorch, so this covers running without OpenMP too."""
     sources = [HERE / "standalone.cpp", CSRC / "cpu" / "backend.cpp", *CPU_KERNELS]
     flags = [*STRICT, "-O2", "-static", "-DREJECT_OPS_ISA=baseline"]
     run("aarch64-linux-gnu-g++", *flags, *sources, "-o", BUILD / "neon")
