@@ -76,7 +76,8 @@ LOSSES = {
     "module": lambda d: ro.RejectLoss(torch.tensor(0.2).double()).to(d.x.device, d.x.dtype)(
         d.u, d.y
     ),
-    "float64_cost": lambda d: ro.reject_loss(d.u, d.y, torch.tensor(0.2, dtype=torch.float64)),
+    "array_cost": lambda d: ro.reject_loss(d.u, d.y, d.cost.cpu().double().numpy()),
+    "float64_cost": lambda d: ro.reject_loss(d.u, d.y, torch.tensor(0.2).double().requires_grad_()),
     "linear": lambda d: linear(d, linear_bias=d.w[:, 0], softcap=4.0),
     "linear_rows": lambda d: linear(d, phi="gce", reduction="none", logit_scale=d.cost[0]),
     "head": lambda d: d.w.sum() * d.head(label_smoothing=0.1)(d.x, d.y),

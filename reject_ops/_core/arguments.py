@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import ranges
-from .dtypes import FLOATS, compute_dtype, in_compute_type
+from .dtypes import FLOATS, compute_dtype, in_compute_type, moved
 from .labels import Target, WeightedLabels, heaviest
 from .objective import PHIS, UNANCHORED, FromLogProb, LossOptions, Objective, Phi
 from .torch_internals import is_transformed
@@ -199,7 +199,7 @@ def row_numbers(
 ) -> float | Tensor:
     """A number, a 0-dimensional tensor, or a contiguous tensor of `shape` in the compute type."""
     if isinstance(value, np.ndarray):
-        value = from_numpy(value).to(like.device)
+        value = moved(from_numpy(value), like.device)
     if not isinstance(value, Tensor):
         return value
     if (value := whole(value)).is_complex():
@@ -210,7 +210,7 @@ def row_numbers(
             return value.item()
         if value.dtype is torch.float64 and like.is_cpu:  # as a float: 1 - cost keeps its digits
             return value
-        value = value.to(like.device)
+        value = moved(value, like.device)
     check_tensor(name, value, like.device)
     value = in_compute_type(value, like)
     if value.dim() == 0 or value.shape == shape:
