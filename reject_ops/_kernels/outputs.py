@@ -10,7 +10,7 @@ from .._core.table import TAIL, Columns, row_shape
 from .loading import modules
 
 MAX_DIMS = 5  # the classes, and kMaxRowDims in csrc/core/problem.h
-_HUGE_PAGE_BYTES = 1 << 22
+HUGE_PAGE_BYTES = 1 << 22
 
 
 class Forward(NamedTuple):
@@ -26,7 +26,7 @@ class LogitGradients(NamedTuple):
 
 def on_huge_pages(fresh: Tensor) -> Tensor:
     """Asks for huge pages behind a dense tensor that nothing has written yet."""
-    if fresh.nbytes >= _HUGE_PAGE_BYTES and fresh.is_cpu and "cpu" in modules:
+    if fresh.nbytes >= HUGE_PAGE_BYTES and fresh.is_cpu and "cpu" in modules:
         modules["cpu"].advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
 

@@ -17,6 +17,7 @@ from .._core.tracing import is_distributed, whole
 from .._kernels.chunks import tiling_for
 from .._kernels.products import on_usual_rows
 from .called import Called, extremes_of, times
+from .casts import cast
 from .shards import Shards
 
 # Tensors of a row's size, in the compute type, that a step by chunks of rows is taken to hold.
@@ -194,8 +195,8 @@ def _autocast(layer: Layer) -> Layer:
     given = layer.hidden.dtype
     if not layer.hidden.is_meta and torch.is_autocast_enabled(device := layer.hidden.device.type):
         low = torch.get_autocast_dtype(device)
-        cast = [x if x is None or x.dtype == torch.float64 else x.to(low) for x in layer]
-        layer = Layer(*cast)  # type: ignore[arg-type]
+        parts = [x if x is None or x.dtype == torch.float64 else cast(x, low) for x in layer]
+        layer = Layer(*parts)  # type: ignore[arg-type]
     for name, x in (("linear_weight", layer.weight), ("linear_bias", layer.bias)):
         if x is not None and x.dtype != layer.hidden.dtype:
             raise TypeError(f"{name} is {x.dtype}; it must have the input's dtype, {given}")
