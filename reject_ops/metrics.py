@@ -149,7 +149,10 @@ class RiskCoverage(NamedTuple):
         )
 
     def aurc(self) -> Tensor:
-        """The mean over rows of the accepted error at the row's own margin."""
+        """The mean over rows of the accepted error at the row's own margin.
+
+        This is a step sum, so it differs from the AURC of fd-shifts, which uses trapezoids.
+        """
         return self._area(self.accepted_error)
 
     def augrc(self) -> Tensor:
