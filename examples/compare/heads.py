@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from methods import train
-from tasks import Task, fashion, gaussians
+from tasks import Split, Task, fashion, gaussians
 from torch import Tensor, nn
+from training import train
 
 from reject_ops import FromLogProb, RejectHead, ramp
 
@@ -24,20 +24,21 @@ def few_gaussians(seed: int) -> Task:
     """10 overlapping classes in 16 dimensions."""
     means = torch.randn(10, 16, generator=torch.Generator().manual_seed(seed)) / 2
     targets = [torch.randint(10, (rows,)) for rows in (100_000, 1, 50_000)]
-    return Task(10, 0, 1000, 256, 2e-2, *((means[y] + torch.randn(len(y), 16), y) for y in targets))
+    splits = [Split(means[y] + torch.randn(len(y), 16), y) for y in targets]
+    return Task(10, 0, 1000, 256, 2e-2, *splits)
 
 
 def risk(task: Task, name: str) -> float:
     body, width = task.body()
     head = RejectHead(width, task.classes, COST, phi=PHIS[name])
 
-    def loss(x: Tensor, y: Tensor, step: int) -> Tensor:
+    def loss(rows: Tensor, step: int) -> Tensor:
         if "ramped" in name:
             head.q = ramp(step, task.steps / 2, 0.0, 0.7)
-        return head(body(x), y)
+        return head(body(task.train.x[rows]), task.train.y[rows])
 
     train(task, nn.ModuleList([body, head]), loss)
-    return 100 * task.test_risk(head(body(task.test[0])), COST)
+    return 100 * task.test_risk(head(body(task.test.x)), COST)
 
 
 def main() -> None:

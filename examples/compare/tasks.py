@@ -1,10 +1,11 @@
-"""The two problems: Fashion-MNIST, and Gaussian classes whose Bayes risk is known."""
+"""The data: Fashion-MNIST, and Gaussian classes whose Bayes risk is known."""
 
 import dataclasses
 import functools
 import gzip
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,11 @@ FASHION_FILES = [
     for split in ("train", "t10k")
     for kind in ("images-idx3", "labels-idx1")
 ]
-Split = tuple[Tensor, Tensor]
+
+
+class Split(NamedTuple):
+    x: Tensor
+    y: Tensor
 
 
 @dataclasses.dataclass
@@ -34,14 +39,14 @@ class Task:
 
     def body(self) -> tuple[nn.Module, int]:
         """A new feature extractor and its width."""
-        inputs = self.train[0].shape[1]
+        inputs = self.train.x.shape[1]
         if not self.hidden:
             return nn.Identity(), inputs
         return nn.Sequential(nn.Linear(inputs, self.hidden), nn.ReLU()), self.hidden
 
-    def test_risk(self, decision: Decision, cost: float) -> float:
+    def test_risk(self, decision: Decision, cost: float | Tensor) -> float:
         if self.posterior is None:
-            return zero_one_c_risk(decision, self.test[1], cost).item()
+            return zero_one_c_risk(decision, self.test.y, cost).item()
         right = self.posterior.gather(1, decision.label[:, None])[:, 0]
         return torch.where(decision.rejected, cost, 1 - right).mean().item()
 
@@ -63,14 +68,25 @@ def fashion(folder: Path, epochs: int) -> Task:
         return torch.frombuffer(data, dtype=torch.uint8, offset=header)
 
     (x, y), test = (
-        ((read(images, 16).view(-1, 784) / 255 - 0.286) / 0.353, read(labels, 8).long())
+        Split((read(images, 16).view(-1, 784) / 255 - 0.286) / 0.353, read(labels, 8).long())
         for images, labels in (FASHION_FILES[:2], FASHION_FILES[2:])
     )
-    train, validation = (x[:50000], y[:50000]), (x[50000:], y[50000:])
+    train, validation = Split(x[:50000], y[:50000]), Split(x[50000:], y[50000:])
     return Task(10, 256, epochs * 200, 250, 1e-3, train, validation, test)
 
 
-@functools.lru_cache(maxsize=1)
+def small_fashion(folder: Path) -> Task:
+    """Small enough to tune: 20,000 random images to train on, as 48 principal components."""
+    whole = fashion(folder, 40)
+    chosen = torch.randperm(len(whole.train.y))[:25000]
+    x, y = whole.train.x[chosen], whole.train.y[chosen]
+    variances, axes = torch.linalg.eigh(x[:20000].t().cov())
+    mean, axes = x[:20000].mean(0), axes[:, -48:] / variances[-48:].mean().sqrt()
+    x, test = (x - mean) @ axes, Split((whole.test.x - mean) @ axes, whole.test.y)
+    train, validation = Split(x[:20000], y[:20000]), Split(x[20000:], y[20000:])
+    return Task(10, 128, 1000, 250, 1e-2, train, validation, test)
+
+
 def gaussians(size: int, seed: int, steps: int) -> Task:
     """1000 equally likely classes in 32 dimensions, with unit noise: the posterior is linear."""
     generator = torch.Generator().manual_seed(seed)
@@ -78,8 +94,8 @@ def gaussians(size: int, seed: int, steps: int) -> Task:
 
     def sample(rows: int) -> Split:
         y = torch.randint(1000, (rows,), generator=generator)
-        return means[y] + torch.randn(rows, 32, generator=generator), y
+        return Split(means[y] + torch.randn(rows, 32, generator=generator), y)
 
     test, validation = sample(20000), sample(10000)
-    posterior = (test[0] @ means.t() - means.square().sum(1) / 2).softmax(1)
+    posterior = (test.x @ means.t() - means.square().sum(1) / 2).softmax(1)
     return Task(1000, 0, steps, 500, 2e-2, sample(size), validation, test, posterior)
