@@ -1,10 +1,12 @@
 """The method's guarantees, on posteriors that are known exactly."""
 
+import math
+
 import pytest
 import torch
 from oracle import PHIS, assert_near
 
-from reject_ops import chow, predict, predict_proba, reject_loss, zero_one_c_risk
+from reject_ops import FromLogProb, chow, predict, predict_proba, reject_loss, zero_one_c_risk
 
 ROWS, CLASSES = 60, 4
 
@@ -92,3 +94,42 @@ def test_the_sampled_risk_tends_to_the_bayes_risk(posterior):
     many = posterior.repeat(2000, 1)
     risk = zero_one_c_risk(chow(many, 0.3), many.multinomial(1)[:, 0], 0.3)
     assert risk == pytest.approx((1 - posterior.amax(1)).clamp(max=0.3).mean().item(), abs=3e-3)
+
+
+def least_on_a_grid(function, posterior, cost):
+    """The global minimiser for two classes, which descent could miss where Φ is not convex."""
+    axis = torch.arange(-150, 151, dtype=torch.float64) / 50
+    u = torch.cartesian_prod(axis, axis, axis.new_zeros(1))
+    options = {"phi": FromLogProb(function), "reduction": "none"}
+    losses = [reject_loss(u, torch.full((len(u),), y), cost, **options) for y in (0, 1)]
+    return u[(posterior @ torch.stack(losses)).argmin()]
+
+
+@pytest.mark.parametrize("cost", [0.1, 0.25, 0.45])
+@pytest.mark.parametrize("first", [0.15, 0.35, 0.7, 0.95])
+def test_a_slope_that_is_negative_everywhere_is_calibrated(first, cost):
+    posterior = torch.tensor([first, 1 - first], dtype=torch.float64)
+    u = least_on_a_grid(lambda t: (3 * t).sin() / 10 - t, posterior, cost)
+    masses = torch.cat([posterior, posterior.new_tensor([1 - cost])])
+    assert (u == u.max()).tolist() == (masses == masses.max()).tolist()
+
+
+def test_strictly_decreasing_is_not_enough():
+    def flat_at_one_third(log_p):
+        above = log_p + math.log(3)
+        return torch.where(above < 0, above.square(), -above.square() / 100)
+
+    assert (flat_at_one_third(torch.linspace(-9, 0, 1000, dtype=torch.float64)).diff() < 0).all()
+    posterior = torch.tensor([0.7, 0.3], dtype=torch.float64)
+    u = least_on_a_grid(flat_at_one_third, posterior, 0.45)
+    assert u.tolist() == [0, 0, 0]
+    assert predict(u[None]).rejected and not chow(posterior[None], 0.45).rejected
+
+
+def test_uniform_label_noise_acts_as_a_lower_cost(posterior):
+    noise, cost = 0.3, 0.28
+    noisy = (1 - noise) * posterior + noise * (1 - posterior) / (CLASSES - 1)
+    raised = noise + cost * (1 - noise * CLASSES / (CLASSES - 1))
+    want = chow(posterior, cost).rejected
+    assert not want.all() and predict(minimiser(noisy, cost)).rejected.all()
+    assert torch.equal(predict(minimiser(noisy, raised)).rejected, want)
