@@ -10,9 +10,9 @@ mkdir -p "$out" build/gpu
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 failed=0
 
-device=cuda sanitizer=compute-sanitizer layer=4096x4096x128256 logits=() limited=1
+device=cuda sanitizer=compute-sanitizer layer=4096x4096x128256 soft=4096x32000 logits=() limited=1
 if [[ ${REHEARSE:-} ]]; then
-  device=cpu sanitizer= layer=16x16x2048 logits=(--shapes 16x257) limited=0
+  device=cpu sanitizer= layer=16x16x2048 soft=16x256 logits=(--shapes 16x257) limited=0
 fi
 
 step() {  # name, seconds, command
@@ -36,7 +36,9 @@ print(sysconfig.get_config_var("EXT_SUFFIX"), "sm_%d%d" % capability,
   local sets=(baseline:x86-64 avx2:x86-64-v3 avx512:x86-64-v4)
   [[ $(uname -m) == x86_64 ]] || sets=(baseline:native)
   for isa in "${sets[@]}"; do
-    g++ $flags -fPIC -march=${isa#*:} -DREJECT_OPS_ISA=${isa%:*} -c csrc/cpu/kernels.cpp -o build/gpu/${isa%:*}.o &
+    for file in kernels soft_kernels; do
+      g++ $flags -fPIC -march=${isa#*:} -DREJECT_OPS_ISA=${isa%:*} -c csrc/cpu/$file.cpp -o build/gpu/${file}_${isa%:*}.o &
+    done
   done
   nvcc $flags -ftz=true --split-compile=0 -arch="$architecture" -shared -Xcompiler=-fPIC,-fvisibility=hidden \
     csrc/cuda/backend.cu csrc/cuda/module.cpp -o "reject_ops/_cuda$suffix"
@@ -63,7 +65,8 @@ wait $sanitized || failed=1
 benchmark() {  # name, seconds, options
   step "$1" "$2" python "benchmarks/$1.py" --device $device --save "$out/gpu_$1.json" "${@:3}" || failed=1
 }
-benchmark loss 120 --phis ce "${logits[@]}"
+benchmark loss 80 --phis ce "${logits[@]}"
+benchmark soft_targets 40 --shapes $soft
 benchmark in_place 40 --dtypes bfloat16 "${logits[@]}"
 benchmark linear 70 --dtypes bfloat16 --shapes $layer
 benchmark sampled 40 --dtypes bfloat16 --cases flat:$layer

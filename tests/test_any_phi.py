@@ -131,7 +131,8 @@ def test_row_statistics_of_a_layer(default_backend, monkeypatch, tail, moment):
     x_, w_, b_, y_ = (t.to(default_backend.device) for t in (x, w, b, y))
     options |= {"linear_bias": b_, "logit_scale": scale, "softcap": 2.0, "scratch_bytes": 4000}
     got = loss(linear_row_statistics(x_, w_, y_, backend=default_backend.name, **options))
-    assert_same_with_gradient(got, want, x, w, b, scale)
+    assert_same_with_gradient(got, want, x, w, b)
+    assert_same_with_gradient(got.sum(), want.sum(), scale)  # mixed signs could cancel in it
     assert default_backend.ran("reduce", "expand")
 
 

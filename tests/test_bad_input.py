@@ -186,6 +186,7 @@ def test_a_binary_models_one_logit_is_refused():
             call(torch.randn(4, 1))
 
 
+@on_the_host
 def test_logits_are_refused_as_probability_targets(loss):
     with pytest.raises(ValueError, match=r"must hold probabilities.*softmax"):
         loss(problem()[0], torch.randn(6, 5), 0.2)

@@ -1,4 +1,4 @@
-"""What needs whole rows runs through a layer by chunks of them: any Φ, and a layer that is called."""
+"""What needs whole rows runs through a layer by chunks of them: any Φ, and called layers."""
 
 import copy
 

@@ -103,7 +103,10 @@ def test_through_a_layer(monkeypatch, device, phi):
     got = linear_reject_loss(
         x_, w_, tuple(target), 0.2, reduction=reduction, scratch_bytes=3000, **placed
     )
-    assert_same_with_gradient(got, want, *leaves)
+    assert_near(got, want)
+    upstream = torch.randn(want.shape)
+    found = (torch.autograd.grad(value, leaves, upstream.to(value)) for value in (got, want))
+    assert_near(*(torch.cat([g.flatten() for g in gradients]) for gradients in found))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ def test_a_head_gives_the_loss_of_the_probabilities(options, reduction):
     assert torch.equal(decision.label, head(x).label)
 
 
-@pytest.mark.parametrize("phi", [*oracle.SOFTMAX_PHIS, FOCAL])
+@pytest.mark.parametrize("phi", [*oracle.SOFTMAX_PHIS, FromLogProb(lambda x: x * (x - 1))])
 def test_peaked_rows_and_masked_labels_of_weight_zero(default_backend, phi):
     u, y = oracle.problem(6, 50)
     u[:, 0], y = -INF, y.clamp(min=1)

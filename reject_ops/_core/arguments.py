@@ -96,7 +96,7 @@ def targets(target: Tensor, rows: tuple[int, ...], dim: int, classes: int, like:
             f"target is {target.dtype} and shaped {tuple(target.shape)}; it must hold integer "
             f"class indices, or probabilities shaped {shape} with no entry for the reject logit"
         )
-    return target.movedim(dim, -1)
+    return target if dim == len(rows) else target.movedim(dim, -1)
 
 
 def check_probabilities(objective: Objective) -> None:

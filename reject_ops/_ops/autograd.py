@@ -11,6 +11,7 @@ from .._core import torch_internals as internals
 from .._core.dtypes import no_autocast
 from .._core.rows import Rows
 from .._core.table import TAIL
+from .._core.tracing import are_plain
 from .._kernels.native import Task
 
 Context = Any  # autograd's `ctx`, which takes any attribute
@@ -21,6 +22,19 @@ def needs_reference(upstream: Tensor) -> bool:
     if torch.is_grad_enabled() or internals.is_transformed():
         return True
     return not (torch.compiler.is_dynamo_compiling() or internals.has_storage(upstream))
+
+
+def is_direct(*tensors: Tensor | None) -> bool:
+    """Backward may be watched or compiled, even where forward was not."""
+    return not torch.compiler.is_dynamo_compiling() and are_plain(*tensors)
+
+
+def compact(upstream: Tensor) -> Tensor:
+    """Contiguous; or one number, if all rows share it, as they do after `.sum()`."""
+    if not upstream.dim():
+        return upstream
+    shared = upstream.numel() and not any(upstream.stride())
+    return upstream.as_strided((), ()) if shared else upstream.contiguous()
 
 
 def reference_gradients(

@@ -55,7 +55,7 @@ def _fee(fees: Fees, expert: Tensor, like: Tensor, objective: Objective) -> Tens
     if isinstance(fees, Sequence) and not isinstance(fees, str):
         each = (arguments.scalar_tensor(arguments.fraction("consult_cost", x), like) for x in fees)
         fees = torch.stack(list(each))
-    fee = arguments.row_fractions("consult_cost", fees, tuple(expert.shape), like)  # type: ignore[arg-type]
+    fee = arguments.row_fractions("consult_cost", fees, tuple(expert.shape), like)
     if not isinstance(fee, Tensor) and fee == 0:
         return None
     if callable(objective.phi):
@@ -137,12 +137,12 @@ def _loss(call: DeferralCall) -> Tensor:
         entries = [rows.label, *(torch.full_like(target, classes + j) for j in range(columns.tail))]
         terms, shares = torch.stack(whole_rows.phi_at(objective.phi, u, entries)), chances
     else:
-        compared = {}
+        compared = {"q": objective.q}
         if source.shards:
             places = torch.arange(1, columns.tail + 1, device=right.device)
             compared["expert"] = (right * places).sum(-1)
             compared["consult_cost"] = (0 * right if fee is None else fee * places).sum(-1)
-        row = from_table(tables.table(route, source, target, columns, q=objective.q, **compared))
+        row = from_table(tables.table(route, source, target, columns, False, **compared))
         rows = Rows.checked(target, objective, classes)
         fees = None if fee is None else fee.movedim(-1, 0)
         terms, shares = _terms(row, chances, fees, classes, objective)

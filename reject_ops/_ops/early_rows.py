@@ -95,7 +95,9 @@ def _of_products(layer: Layer, work: _Pass) -> list[Tensor | None]:
 
     plain = Layer._make(x if x is None else x.detach() for x in layer)
     sweep = Sweep(plain, None, Columns(1, 0, "none", -1), room, keep=True, whole_rows=True)
-    dtypes = PerTensor._make(x.dtype if x is not None and x.requires_grad else None for x in layer)
+    dtypes: PerTensor[torch.dtype | None] = PerTensor._make(
+        x.dtype if x is not None and x.requires_grad else None for x in layer
+    )
     sums, done = LayerGradients(sweep, dtypes), 0
     for chunk in sweep:
         with no_autocast(like):

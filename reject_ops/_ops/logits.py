@@ -9,7 +9,6 @@ from .._core import reference
 from .._core.dtypes import in_compute_type
 from .._core.table import SHIFT, TAIL, Columns, derivative_table, row_shape
 from .._core.torch_internals import bare_apply
-from .._core.tracing import are_plain
 from .._kernels import native, outputs, picked
 from .._kernels.native import Task
 from .._kernels.outputs import Forward
@@ -106,11 +105,6 @@ def _expand(
     )
 
 
-def _is_direct(*tensors: Tensor | None) -> bool:
-    """Backward may be watched or compiled, even where forward was not."""
-    return not torch.compiler.is_dynamo_compiling() and are_plain(*tensors)
-
-
 def _dense(tensor: Tensor | None) -> Tensor | None:
     """Saved-tensor hooks may hand back any layout."""
     return None if tensor is None else tensor.contiguous()
@@ -163,7 +157,7 @@ class _Statistics(torch.autograd.Function):
                 upstream,
             )
         table = derivative_table(upstream, table).contiguous()
-        if _is_direct(table, logits, target):
+        if autograd.is_direct(table, logits, target):
             out = outputs.new_gradients(
                 logits, None, ctx.writing is _IN_PLACE and in_place.claim(logits)
             )
@@ -195,14 +189,6 @@ def statistics(
     if engine is DIRECT and not (logits.requires_grad and torch.is_grad_enabled()):
         return picked.reduce(logits, target, columns)
     return _Statistics.apply(logits, target, columns, engine, _writing(engine, logits, inplace))
-
-
-def _compact(upstream: Tensor) -> Tensor:
-    """Contiguous; or one number, if all rows share it, as they do after `.sum()`."""
-    if not upstream.dim():
-        return upstream
-    shared = upstream.numel() and not any(upstream.stride())
-    return upstream.as_strided((), ()) if shared else upstream.contiguous()
 
 
 class _Loss(torch.autograd.Function):
@@ -261,10 +247,10 @@ class _Loss(torch.autograd.Function):
             d_reject = saved["d_reject"] * scale if wants_reject else None
             return saved["d_logits"] * each, d_reject, None, None, None
 
-        direct = wants_logits and _is_direct(upstream, logits, target)
+        direct = wants_logits and autograd.is_direct(upstream, logits, target)
         if direct:
             guess, ctx.guess = ctx.guess, None  # or autograd would copy a gradient held here too
-            upstream = _compact(upstream)
+            upstream = autograd.compact(upstream)
             if one_read.applies(logits) and one_read.expectation.came(upstream, guess):
                 return *guess.gradients, None, None, None
         table, divisor = saved["table"], saved["divisor"]

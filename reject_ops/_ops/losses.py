@@ -58,9 +58,7 @@ def check_loss(
     power = power_for(objective.q) if moment == "exp_power" else 1.0
     columns = source.columns(tail, moment, objective.ignore_index, power)
     task = Task(target, reject_logit, columns, objective, shares)
-    return LossCall(
-        source, task, routes.for_loss(source, task, options.backend, soft.serves), inplace
-    )
+    return LossCall(source, task, routes.for_loss(source, task, options.backend), inplace)
 
 
 def _labels(task: Task) -> Tensor | None:

@@ -1,7 +1,6 @@
 """Chooses how a call runs, once. docs/architecture.md has the table of routes."""
 
 import enum
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -71,13 +70,12 @@ def _engine(backend: str, source: Source, *others: Tensor | float | None) -> Eng
         if backend == "fused" and source.why_held:
             raise _refusal(f"the logits must be held, since {source.why_held}")
     data = source.data
-    tensors = data if isinstance(data, Layer) else (data.hidden if type(data) is Called else data,)
     if internals.is_transformed():
         reason = "torch.func transforms and forward-mode derivatives use the reference"
     elif internals.is_exporting() or internals.is_tracing():
         reason = "exported programs use the reference, so that they load without reject_ops"
     else:
-        reason = "" if tensors[0].is_meta else obstacle_for(tensors[0], backend == "auto")
+        reason = "" if source.like.is_meta else obstacle_for(source.like, backend == "auto")
         if reason and backend == "auto" and not isinstance(data, Tensor):
             reason = ""  # its chunks then take the reference
     if reason:
@@ -86,6 +84,7 @@ def _engine(backend: str, source: Source, *others: Tensor | float | None) -> Eng
         return REFERENCE
     if torch.compiler.is_dynamo_compiling():
         return COMPILER
+    tensors = data if isinstance(data, Layer) else (source.like,)
     return DIRECT if are_plain(*tensors, *others) else OPERATORS
 
 
@@ -213,9 +212,7 @@ def _fits_in_loop(source: Source, task: Task, engine: Engine) -> bool:
     return like.dtype != torch.float16 and not phi.fn(probe).requires_grad
 
 
-def for_loss(
-    source: Source, task: Task, backend: str, serves_soft: Callable[[Task], bool]
-) -> Route:
+def for_loss(source: Source, task: Task, backend: str) -> Route:
     objective, target = task.objective, task.target
     route = _table_for(source, objective, backend, target, task.reject_logit, task.shares)
     if reason := _needs_whole_rows(objective):
@@ -226,14 +223,12 @@ def for_loss(
     has_kernel = is_built_in and (holds_logits or not obstacle_for(source.like))
     if task.shares is not None:
         is_learnt = task.shares.requires_grad and torch.is_grad_enabled()
-        is_soft = has_kernel and not is_learnt and serves_soft(task)
-        return _of_table(SOFT if is_soft else TABLE, route, source, objective)
+        return _of_table(SOFT if has_kernel and not is_learnt else TABLE, route, source, objective)
     if target.is_floating_point():
-        if has_kernel and serves_soft(task):
+        if has_kernel:
             return _on_rows(SOFT, route, source, objective)
-        return _in_pytorch(
-            "these probability targets need whole rows", route, source, objective, backend
-        )
+        reason = "probability targets need whole rows here"
+        return _in_pytorch(reason, route, source, objective, backend)
     if route.by_rows:
         return _on_rows(FUSED if has_kernel else TABLE, route, source, objective)
     if route.samples or not (

@@ -18,6 +18,7 @@ from .._core.rows import none_ignored, without_ignored
 from .._core.torch_internals import constant_when_compiled
 from .._core.tracing import can_read
 from .._kernels import chunks, products
+from .._kernels.outputs import on_huge_pages
 from . import autograd
 from .autograd import Context
 from .called import Called
@@ -108,7 +109,7 @@ class _Product(torch.autograd.Function):
                 d_bias = d_logits.sum(0, dtype=wide) if wants_bias else None
                 return d_logits @ weight, d_logits.t() @ hidden, d_bias, d_weight
             if wants_weight and is_first:
-                d_weight = chunks.on_huge_pages(weight.new_empty(weight.shape, dtype=wide))
+                d_weight = on_huge_pages(weight.new_empty(weight.shape, dtype=wide))
             sums = PerTensor(
                 hidden.new_empty(hidden.shape, dtype=wide) if wants_hidden else None,
                 d_weight if wants_weight else None,
@@ -183,6 +184,8 @@ def results(engine: Engine, source: Source, job: Job) -> Results:
 
     def run(hidden: Tensor, carried: Tensor, *values: Tensor) -> Results:
         logits, carried = make(hidden, carried)
+        # Or a value's gradient, which waits for all chunks, might be a view of a whole chunk's.
+        values = tuple(x * 1 if x.requires_grad else x for x in values)
         return carried, *job.on(source, logits, *values)
 
     step = source.rows_at_once(job.in_pytorch)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._core.arguments import check_tensor, class_count
 from .._core.dtypes import FLOATS, compute_dtype, in_compute_type
-from .._core.objective import CHOW
 from .._core.table import TAIL, row_shape
 from .._core.torch_internals import bare_apply
 from .._kernels import outputs
@@ -16,7 +15,6 @@ from .._kernels import soft as kernels
 from .._kernels.native import Task
 from . import autograd, in_place, one_read, operators, packing, whole_rows
 from .autograd import Context
-from .logits import _compact, _is_direct
 from .operators import REVISION
 from .packing import TASK, pack_task, unpack_task
 from .routes import COMPILER, DIRECT, OPERATORS, Engine
@@ -165,9 +163,9 @@ class _Loss(torch.autograd.Function):
             return autograd.reference_gradients(definition, inputs, ctx.needs_input_grad, upstream)
 
         d_logits = d_reject = d_target = None
-        if (wants_logits or wants_target) and _is_direct(upstream, logits, task.target):
+        if (wants_logits or wants_target) and autograd.is_direct(upstream, logits, task.target):
             guess, ctx.guess = ctx.guess, None  # or autograd would copy a gradient held here too
-            upstream = _compact(upstream)
+            upstream = autograd.compact(upstream)
             if one_read.applies(logits) and one_read.expectation.came(upstream, guess):
                 return *guess.gradients, None, None, None, None
             out = guess.gradients if guess else None
@@ -203,16 +201,6 @@ def _hidden_loss(logits: Tensor, *packed: packing.Argument) -> Tensor:
     if task.shares is not None and task.shares.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("this operator has no derivative for the weights of labels")
     return _Loss.apply(logits, task.reject_logit, task.target, task, OPERATORS, False)
-
-
-def serves(task: Task) -> bool:
-    """Whether the kernels have this loss.
-
-    Smoothing under CHOW gives every class its own weight's share, which a few labels cannot hold.
-    """
-    objective = task.objective
-    is_spread = objective.anchor == CHOW and objective.smoothing and objective.weight is not None
-    return type(objective.phi) is str and not (is_spread and task.shares is not None)
 
 
 def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> Tensor:
