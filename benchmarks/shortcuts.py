@@ -33,6 +33,12 @@ def cases() -> Iterator[tuple[str, str, Callable[[], Step], Off]]:
 
     linear = training_step(lambda: ro.linear_reject_loss(x, w, y, 0.2), x, w)
     yield "small layer", "256x64x100", lambda: linear, setting("routes._FEW_LOGITS", 0)
+    low = [t.detach().bfloat16().requires_grad_() for t in (x, w)]
+    half = training_step(lambda: ro.linear_reject_loss(*low, y, 0.2), *low)
+    off = setting("routes._FEW_SLOW_MULTIPLIES", torch.inf)
+    yield "no small layer in bfloat16", "256x64x100", lambda: half, off
+    token = functools.partial(ro.linear_predict, torch.randn(1, 768), torch.randn(32001, 768))
+    yield "one token", "1x768x32000", lambda: token, setting("routes._FEW_WEIGHTS", torch.inf)
     off = setting("softmax._LEAST_LOGITS", torch.inf)
     yield "softmax by the kernels", "256x1001", lambda: lambda: ro.predict_proba(wide), off
     off = setting("softmax._LEAST_LOGITS", 0)

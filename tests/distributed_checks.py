@@ -84,6 +84,27 @@ def linear(mesh):
         assert_same(got, [x, ws, bs], want, [x, w, b])
 
 
+def any_loss(mesh):
+    def losses(x, w, y, right, target):
+        row = reject_ops.linear_row_statistics(x, w, y, tail=3, softcap=4.0)
+        deferring = reject_ops.linear_defer_loss(x, w, y, right, phi="squared", consult_cost=0.1)
+        mixed = linear_reject_loss(x, w, target, 0.2, phi="gce", softcap=4.0)
+        return row.log_probs().square().mean() + deferring + mixed
+
+    for width in (4, 7, 150):
+        x, w, y = random(5, 3), random(width, 3), labels(5, width - 3)
+        few = torch.stack([labels(5, width - 1) for _ in range(3)], 1)
+        rest = y, torch.rand(5, 3), reject_ops.WeightedLabels(few, torch.rand(5, 3))
+        ws = spread(w, mesh, 0)
+        assert_same(losses(x, ws, *rest), [x, ws], losses(x, w, *rest), [x, w])
+        u = random(5, width)
+        us = spread(u, mesh, 1)
+        assert_same(reject_loss(us, rest[2], 0.2), [us], reject_loss(u, rest[2], 0.2), [u])
+    few[0, 2] = width * mesh.get_local_rank()
+    with pytest.raises((ValueError, IndexError), match=r"labels differ|target"):
+        reject_loss(us, rest[2], 0.2)
+
+
 def learnt_scale(mesh):
     x, w, b, scale, y = random(5, 3), random(7, 3), random(7), random(), labels(5, 6)
     ws, bs = spread(w, mesh, 0), spread(b, mesh, 0)
@@ -295,6 +316,7 @@ def metrics(mesh):
 CHECKS = [
     logits,
     linear,
+    any_loss,
     learnt_scale,
     second_order,
     decisions,

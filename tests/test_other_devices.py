@@ -18,6 +18,10 @@ def head(x, **options):
     return ro.RejectHead(6, 5, x[0, 0].detach(), device=META, **options)
 
 
+def few(x, y):
+    return ro.WeightedLabels(torch.stack([y, y], 1), x[0, :2].detach())
+
+
 CALLS = {
     "loss": lambda x, y, **o: ro.reject_loss(x, y, x[:, 0].detach(), weight=x[0, 1:].detach(), **o),
     "in_place": lambda x, y, **o: ro.reject_loss(x * 1, y, 0.2, inplace=True, **o),
@@ -25,6 +29,15 @@ CALLS = {
     "soft": lambda x, y, **o: ro.reject_loss(x, x[:, 1:], 0.2, **o),
     "defer": lambda x, y, **o: ro.defer_loss(x, y, y, alpha=0.5, **o),
     "linear": lambda x, y, **o: ro.linear_reject_loss(x, x, y, 0.2, logit_scale=x[0, 0], **o),
+    "few": lambda x, y, **o: ro.reject_loss(x, few(x, y), 0.2, **o),
+    "few_focal": lambda x, y, **o: ro.linear_reject_loss(x, x, few(x, y), 0.2, phi=FOCAL, **o),
+    "experts": lambda x, y, **o: ro.linear_defer_loss(
+        x, x, y, x[:, :2], consult_cost=[0.1, 0.2], **o
+    ),
+    "statistics": lambda x, y, **o: ro.linear_row_statistics(x, x, y, tail=2, **o).log_probs(),
+    "callable": lambda x, y, **o: ro.linear_reject_loss(
+        x, x, y, 0.2, phi=FOCAL.__call__, scratch_bytes=600, **o
+    ),
     "gce_head": lambda x, y, **o: head(x, phi="gce", q=x[0, 0].detach(), **o)(x, y),
     "smoothed_head": lambda x, y, **o: head(x, label_smoothing=0.1, weight=x[0, 1:], **o)(x, y),
     "head_decides": lambda x, y, **o: x.sum() * head(x, **o)(x).shifted(x[:, 0]).margin,

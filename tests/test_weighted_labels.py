@@ -21,7 +21,9 @@ from reject_ops import (
     RejectHead,
     RejectLoss,
     WeightedLabels,
+    linear_defer_loss,
     linear_reject_loss,
+    linear_row_statistics,
     reject_loss,
 )
 from reject_ops._kernels import chunks
@@ -183,3 +185,27 @@ def test_bad_targets_are_named(phi, layer):
                 linear_reject_loss(u, torch.eye(6), target, 0.2, phi=phi)
             else:
                 reject_loss(u, target, 0.2, phi=phi)
+
+
+@pytest.mark.parametrize("kind", ["labels", "experts", "statistics"])
+@pytest.mark.parametrize("tiling", ["CPU_TILING", "GPU_TILING"])
+def test_a_sampled_gradient_that_keeps_every_class_is_exact(monkeypatch, device, kind, tiling):
+    """All but 8 classes are masked, and the rows are flat, so 60 samples keep the rest."""
+    monkeypatch.setattr(chunks, "CPU_TILING", getattr(chunks, tiling)._replace(classes=64))
+    x, w = torch.randn(20, 4, device=device), torch.randn(130, 4, device=device) / 10
+    bias = torch.zeros(130, device=device)
+    bias[8:-3] = -INF
+    labels, weights = (t.to(device) for t in target_of((20,), 8, 3))
+    right, leaves = torch.rand(20, 3, device=device), [t.requires_grad_() for t in (x, w, bias)]
+
+    def loss(samples):
+        options = {"linear_bias": bias, "gradient_samples": samples, "softcap": 3.0}
+        if kind == "labels":
+            return linear_reject_loss(x, w, (labels, weights), 0.2, phi="gce", **options)
+        if kind == "experts":
+            return linear_defer_loss(x, w, labels[:, 0], right, consult_cost=0.1, **options)
+        return linear_row_statistics(x, w, labels[:, 0], tail=3, **options).log_probs()
+
+    assert_same_with_gradient(loss(60), loss(None), *leaves)
+    rough = torch.autograd.grad(loss(2).sum(), w)[0] - torch.autograd.grad(loss(None).sum(), w)[0]
+    assert rough.abs().max() > 1e-4

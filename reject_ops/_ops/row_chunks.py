@@ -4,7 +4,7 @@ Each chunk is a checkpoint: backward makes its logits again, and autograd finds 
 function used. early_rows.py spares that second product where it can.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -172,6 +172,13 @@ def _by_calls(layer: Called) -> tuple[_Maker, Tensor]:
     return make, layer.hidden.new_empty(0)
 
 
+def _split(tensor: Tensor, step: int) -> Sequence[Tensor]:
+    """A compiled graph must index, for the reason that `table.fields_of` gives."""
+    if not torch.compiler.is_compiling():
+        return tensor.split(step)
+    return [tensor[i * step : (i + 1) * step] for i in range((tensor.shape[0] + step - 1) // step)]
+
+
 def results(engine: Engine, source: Source, job: Job) -> Results:
     """The job's results for all rows, differentiable to any order."""
     layer = layer_of(source)
@@ -192,9 +199,8 @@ def results(engine: Engine, source: Source, job: Job) -> Results:
     if layer.hidden.shape[0] <= step:
         return run(layer.hidden, carried, *job.per_row.values())[1:]
     parts = []
-    for hidden, *values in zip(
-        *(x.split(step) for x in (layer.hidden, *job.per_row.values())), strict=True
-    ):
+    tensors = (layer.hidden, *job.per_row.values())
+    for hidden, *values in zip(*(_split(x, step) for x in tensors), strict=True):
         if torch.is_grad_enabled():
             carried, *found = checkpoint(run, hidden, carried, *values, use_reentrant=False)
         else:

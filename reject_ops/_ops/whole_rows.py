@@ -10,7 +10,7 @@ from .._core import ranges, reference
 from .._core.labels import Mixture
 from .._core.objective import CHOW, Objective
 from .._core.rows import Rows, surely_finite, weighed, without_ignored
-from .._core.table import EXP_SUM, SHIFT, Columns
+from .._core.table import EXP_SUM, SHIFT, Columns, fields_of
 from .._core.tracing import can_read
 from .._kernels.native import Task
 from .logits import statistics
@@ -57,7 +57,7 @@ def loss(engine: Engine, logits: Tensor, task: Task) -> Tensor:
         labels = rows.only(labels)
     u = _with_reject(rows_of(logits, label, task.columns), task, label)
     if callable(phi):
-        *each, rejecting = phi_at(phi, u, [*labels.unbind(), torch.full_like(label, classes)])
+        *each, rejecting = phi_at(phi, u, [*fields_of(labels), torch.full_like(label, classes)])
         losses = torch.stack(each) + weighed(rows.mass(u.dtype), rejecting)
         return rows.reduced(losses[0] if shares is None else weighed(shares, losses).sum(0))
     shares = torch.ones_like(labels, dtype=u.dtype) if shares is None else shares

@@ -83,6 +83,20 @@ def linear(device: str) -> Iterator[Tensor]:
         yield from _compare(linear_reject_loss, x, w, roundings=4, target=y, **options)
 
 
+def any_loss(device: str) -> Iterator[Tensor]:
+    """By chunks of whole rows, and from a table with picked labels."""
+
+    def hinge(u: Tensor, j: Tensor) -> Tensor:
+        return torch.nn.functional.softplus(u - u.gather(1, j[:, None])).mean(1)
+
+    for dtype, reduction in itertools.product((torch.float32, torch.bfloat16), ("mean", "none")):
+        x, w, y = _layer(1024, dtype, device)
+        few = WeightedLabels(_targets(1024, (300, 3), device), torch.rand(300, 3, device=device))
+        options = {"roundings": 4, "reduction": reduction, "scratch_bytes": _SCRATCH_BYTES}
+        yield from _compare(linear_reject_loss, x, w, target=few, **options)
+        yield from _compare(linear_reject_loss, x, w, target=y, phi=hinge, **options)
+
+
 def sampled(device: str) -> Iterator[Tensor]:
     """On flat rows, M just under the width keeps every class that is not masked."""
     for dtype in FLOATS:
@@ -142,6 +156,7 @@ CHECKS: dict[str, Callable[[str], Iterator[Tensor]]] = {
     "in place": in_place,
     "soft targets": soft_targets,
     "linear loss": linear,
+    "any loss through a layer": any_loss,
     "sampled gradient": sampled,
     "head": head,
     "decisions": decisions,

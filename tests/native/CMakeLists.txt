@@ -10,6 +10,12 @@ add_compile_options(-O1 -g1 -Werror -fsanitize=address,undefined -fno-sanitize-r
 add_link_options(-fsanitize=address,undefined)
 add_subdirectory(${CSRC} csrc)
 
+# Sanitizing takes most of the build's time, and shows nothing in code that cannot run here.
+file(READ /proc/cpuinfo processor)
+if(TARGET cpu_avx512 AND NOT processor MATCHES "avx512f")
+  target_compile_options(cpu_avx512 PRIVATE -fno-sanitize=all -g0)
+endif()
+
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_cuda NO_EXTRAS ${CSRC}/cuda/module.cpp ${CSRC}/cuda/backend.cu host/fibers.cpp)

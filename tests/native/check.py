@@ -11,6 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
@@ -62,7 +63,8 @@ def output(*command, **options):
     return run(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options).stdout
 
 
-def build_sanitized(target, source=CSRC, folder=BUILD / "sanitized"):
+def build_sanitized(target, source=CSRC, parent=BUILD):
+    folder = parent / f"sanitized{target}"
     output("cmake", "-S", HERE, "-B", folder, *CMAKE, f"-DCSRC={source}")
     run("cmake", "--build", folder, "--target", target, "--parallel", os.cpu_count())
     return folder
@@ -104,7 +106,7 @@ def planted_faults():
         path = source / "cuda" / file
         assert good in path.read_text()
         path.write_text(path.read_text().replace(good, bad))
-        folder = build_sanitized("_cuda", source, BUILD / "faulty" / "build")
+        folder = build_sanitized("_cuda", source, BUILD / "faulty")
         tests = "emulated and every_boundary"
         command, environment = sanitized_pytest(folder, True, "-x", "-k", tests, KERNEL_TESTS[0])
         assert symptom in output(*command, env=environment, check=False), f"missed: {name}"
@@ -201,8 +203,15 @@ def clang():
 
 CHECKS = {
     f.__name__: f
-    for f in (cuda_code, unusable_nvcc, cuda_on_host, cpu_sanitized, older_x86, neon, clang)
+    for f in (cpu_sanitized, cuda_code, cuda_on_host, neon, clang, older_x86, unusable_nvcc)
 }
+
+
+def timed(name):
+    start = time.monotonic()
+    (CHECKS | {"planted_faults": planted_faults})[name]()
+    print(f"{name}: ok in {time.monotonic() - start:.0f} s", flush=True)
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -210,7 +219,5 @@ if __name__ == "__main__":
         "checks", nargs="*", help=f"of {list(CHECKS)}, the default, and planted_faults"
     )
     BUILD.mkdir(parents=True, exist_ok=True)
-    for chosen in parser.parse_args().checks or CHECKS:
-        start = time.monotonic()
-        (CHECKS | {"planted_faults": planted_faults})[chosen]()
-        print(f"{chosen}: ok in {time.monotonic() - start:.0f} s", flush=True)
+    with ThreadPoolExecutor(2) as pool:  # most of them leave a core idle
+        list(pool.map(timed, parser.parse_args().checks or CHECKS))
