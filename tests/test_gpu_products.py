@@ -87,6 +87,17 @@ def test_chunks_of_one_row_and_layers_of_one_feature(dtype, capability, layout):
         assert products[0].shape[:2] == (1 if scratch == ONE_ROW else 3, features)
 
 
+@GPUS
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_chunks_of_whole_rows(dtype, capability, reduction):
+    def phi(u, j):
+        return torch.nn.functional.cross_entropy(u, j, reduction="none")
+
+    for width, scratch_bytes in itertools.product((64, 129), (ONE_ROW, FEW_ROWS)):
+        options = {"phi": phi, "reduction": reduction, "scratch_bytes": scratch_bytes}
+        assert step(layer(7, 8, width, dtype), capability, **options)
+
+
 def test_deciding_one_row_whose_stride_is_arbitrary():
     x, w, b = torch.randn(8, 1).t(), torch.randn(129, 8), torch.randn(129)
     with as_cuda() as products:

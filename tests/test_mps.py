@@ -64,6 +64,10 @@ def linear(d, **options):
     return ro.linear_reject_loss(d.x, d.w, d.y, d.cost, scratch_bytes=1 << 15, **options)
 
 
+def few(d):
+    return ro.WeightedLabels(torch.stack([d.y, d.y.roll(1)], 1), d.cost[:2])
+
+
 LOSSES = {
     **{
         phi: lambda d, phi=phi: ro.reject_loss(d.u, d.y, d.cost, phi=phi, weight=d.cost[:K])
@@ -80,6 +84,10 @@ LOSSES = {
     "float64_cost": lambda d: ro.reject_loss(d.u, d.y, torch.tensor(0.2).double().requires_grad_()),
     "linear": lambda d: linear(d, linear_bias=d.w[:, 0], softcap=4.0),
     "linear_rows": lambda d: linear(d, phi="gce", reduction="none", logit_scale=d.cost[0]),
+    "labels": lambda d: ro.linear_reject_loss(d.x, d.w, few(d), d.cost, phi="gce"),
+    "label_rows": lambda d: ro.linear_reject_loss(d.x, d.w, few(d), d.cost, reduction="none"),
+    "callable": lambda d: linear(d, phi=FOCAL.__call__, reduction="none"),
+    "experts": lambda d: ro.linear_defer_loss(d.x, d.w, d.y, d.cost, consult_cost=[0.1]),
     "head": lambda d: d.w.sum() * d.head(label_smoothing=0.1)(d.x, d.y),
     "deciding_head": lambda d: d.w.sum() * d.head(phi="gce")(d.x, d.y, return_decision=True)[0],
 }
