@@ -1,6 +1,11 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include <cstdio>
 
 #include "core/bindings.h"
 #include "cpu/backend.h"
@@ -13,6 +18,22 @@ void advise_huge_pages([[maybe_unused]] std::uintptr_t address, [[maybe_unused]]
 #ifdef MADV_HUGEPAGE
   std::uintptr_t start = address - address % sysconf(_SC_PAGESIZE);
   madvise(reinterpret_cast<void*>(start), address + bytes - start, MADV_HUGEPAGE);
+#endif
+}
+
+// These two serve reject_ops/_kernels/heap.py. Without /proc, the process never seems to grow.
+int64_t resident_bytes() {
+  long long mapped = 0, resident = 0;
+  if (FILE* file = std::fopen("/proc/self/statm", "r")) {
+    if (std::fscanf(file, "%lld %lld", &mapped, &resident) != 2) resident = 0;
+    std::fclose(file);
+  }
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
 #endif
 }
 
@@ -103,6 +124,8 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("scatter", &scatter, py::call_guard<py::gil_scoped_release>());
   module.def("multiply", &multiply, py::call_guard<py::gil_scoped_release>());
   module.def("instruction_sets", &reject_ops::cpu::instruction_sets);
+  module.def("resident_bytes", resident_bytes);
+  module.def("trim_heap", trim_heap);
   module.def("advise_huge_pages", &advise_huge_pages);
   module.attr("threaded") = borrow_openmp();
 }

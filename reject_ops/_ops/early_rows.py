@@ -16,6 +16,7 @@ from .._core.layer import Layer, PerTensor
 from .._core.table import Columns
 from .._core.torch_internals import has_saved_tensor_hooks
 from .._kernels.chunks import LayerGradients, Sweep
+from .._kernels.heap import Heap
 from . import autograd, row_chunks
 from .autograd import Context
 from .called import Called
@@ -63,6 +64,7 @@ class _Pass:
     def __init__(self, source: Source, job: Job, divisor: float | Tensor) -> None:
         self.source, self.job, self.divisor = source, job, divisor
         self.parts: list[Results] = []
+        self.heap = Heap(source.scratch // 2) if source.like.is_cpu else None
         self.d_values = [
             torch.zeros_like(x) if x.requires_grad else None for x in job.per_row.values()
         ]
@@ -74,6 +76,8 @@ class _Pass:
         ]
         found = self.job.on(self.source, logits, *values)
         gradients = _gradients(found[0].sum() / self.divisor, [*values, *leaves])
+        if self.heap is not None:
+            self.heap.trim()
         self.parts.append(tuple(x.detach() for x in found))
         for whole, part in zip(self.d_values, gradients, strict=False):
             if whole is not None and part is not None:

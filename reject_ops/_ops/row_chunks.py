@@ -18,6 +18,7 @@ from .._core.rows import none_ignored, without_ignored
 from .._core.torch_internals import constant_when_compiled
 from .._core.tracing import can_read
 from .._kernels import chunks, products
+from .._kernels.heap import Heap
 from .._kernels.outputs import on_huge_pages
 from . import autograd
 from .autograd import Context
@@ -189,14 +190,19 @@ def results(engine: Engine, source: Source, job: Job) -> Results:
     else:
         make, carried = (_by_products if engine is DIRECT else _by_pytorch)(layer)
 
+    step = source.rows_at_once(job.in_pytorch)
+    is_whole = layer.hidden.shape[0] <= step
+    heap = Heap(source.scratch // 2) if can_read(layer.hidden) and not is_whole else None
+
     def run(hidden: Tensor, carried: Tensor, *values: Tensor) -> Results:
+        if heap is not None:
+            heap.trim()
         logits, carried = make(hidden, carried)
         # Or a value's gradient, which waits for all chunks, might be a view of a whole chunk's.
         values = tuple(x * 1 if x.requires_grad else x for x in values)
         return carried, *job.on(source, logits, *values)
 
-    step = source.rows_at_once(job.in_pytorch)
-    if layer.hidden.shape[0] <= step:
+    if is_whole:
         return run(layer.hidden, carried, *job.per_row.values())[1:]
     parts = []
     tensors = (layer.hidden, *job.per_row.values())

@@ -59,7 +59,7 @@ def _fake_reduce(
 
 @operators.kernel(
     "sampled_reduce",
-    f"({_SAMPLED}) -> (Tensor table, Tensor softmax, Tensor picked, Tensor logits)",
+    f"({_SAMPLED}) -> (Tensor table, Tensor softmax, Tensor slots, Tensor logits)",
     _fake_reduce,
 )
 def _reduce(
@@ -84,7 +84,7 @@ def _reduce(
 
 @operators.kernel(
     "sampled_expand",
-    "(Tensor hidden, Tensor linear_weight, Tensor? bias, bool[3] wanted, Tensor picked, "
+    "(Tensor hidden, Tensor linear_weight, Tensor? bias, bool[3] wanted, Tensor slots, "
     "Tensor logits, Tensor? target, SymInt samples, Tensor softmax, Tensor upstream, "
     f"{COLUMNS}) -> (Tensor, Tensor, Tensor)",
     lambda hidden, weight, bias, wanted, *_: fake_gradients(
@@ -109,7 +109,7 @@ def _expand(
     _check(layer, columns, samples)
     slots = (rows, Picks.slots(len(weight), columns.tail, samples))
     picks = Picks(
-        packing.checked("picked", picked, hidden, slots, dtype=torch.int32),
+        packing.checked("slots", picked, hidden, slots, dtype=torch.int32),
         packing.checked("logits", logits, hidden, slots, dtype=hidden.dtype),
         columns.tail,
     )
