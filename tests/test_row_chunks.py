@@ -156,7 +156,7 @@ def test_second_derivatives_checkpoints_and_compiling(reduction):
     y[0] = -100
 
     def loss(x, w, b):
-        options = {"phi": cross_entropy, "reduction": reduction, "scratch_bytes": 1000}
+        options = {"phi": cross_entropy, "reduction": reduction, "scratch_bytes": 300}
         return linear_reject_loss(x, w, y, 0.2, linear_bias=b, **options)
 
     assert torch.autograd.gradcheck(loss, (x, w, b), check_batched_grad=True, fast_mode=True)
@@ -181,6 +181,12 @@ def test_a_random_phi_has_the_gradient_of_its_value_or_raises():
         assert torch.autograd.gradcheck(lambda x, r=reduction: loss(x, r), x, fast_mode=True)
     with pytest.raises(ValueError, match="random numbers"):
         torch.autograd.grad(loss(x, "sum"), x, create_graph=True)
+
+
+def test_phi_may_be_compiled_alone():
+    (x, w, _, y), phi = layer(), torch.compile(cross_entropy, backend="aot_eager")
+    got = linear_reject_loss(x, w, y, 0.2, phi=phi, scratch_bytes=20000)
+    assert_near(*(torch.autograd.grad(v, w)[0] for v in (got, oracle.linear_loss(x, w, y, 0.2))))
 
 
 def test_a_cost_may_move_before_backward():
@@ -304,7 +310,7 @@ def test_a_dynamically_quantised_layer_keeps_the_whole_batchs_scale():
 
 
 def test_an_adapted_layer_compiles_and_calibrates_by_chunks():
-    head, (x, _, _, y) = RejectHead.from_linear(Adapted(), 0.2, scratch_bytes=12000), layer()
+    head, (x, _, _, y) = RejectHead.from_linear(Adapted(), 0.2, scratch_bytes=6000), layer()
     graphs, held = [], whole_head(head)
     compiled = torch.compile(head, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     assert_same_with_gradient(compiled(x, y), head(x, y), x, head.linear.up.weight)

@@ -209,3 +209,29 @@ def test_a_sampled_gradient_that_keeps_every_class_is_exact(monkeypatch, device,
     assert_same_with_gradient(loss(60), loss(None), *leaves)
     rough = torch.autograd.grad(loss(2).sum(), w)[0] - torch.autograd.grad(loss(None).sum(), w)[0]
     assert rough.abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(("compiler", "reduction"), [("aot_eager", "mean"), ("eager", "sum")])
+def test_a_compiled_head_runs_a_soft_target_as_one_operator(device, dense, compiler, reduction):
+    options = {"anchored": False, "reduction": reduction, "weight": torch.rand(9), "softcap": 3.0}
+    head = RejectHead(6, 9, 0.2, phi="gce", scratch_bytes=3000, **options).to(device)
+    torch.compiler.reset()
+    compiled = torch.compile(head, fullgraph=True, dynamic=True, backend=compiler)
+    for rows in (20, 45):
+        x, cost = torch.randn(rows, 6, device=device), torch.rand(rows, device=device)
+        target = WeightedLabels(*(t.to(device) for t in target_of((rows,), 9, 3)))
+        if dense:
+            target = torch.rand(rows, 9, device=device).double()
+        else:
+            x[0] = NAN
+        leaves = [x.requires_grad_(), *head.parameters()]
+        with torch._dynamo.config.patch(error_on_recompile=rows > 20):
+            values = [f(x, target, cost) for f in (compiled, head)]
+        assert_near(*values)
+        order = compiler == "eager"
+        found = [torch.autograd.grad(3 * v, leaves, create_graph=order) for v in values]
+        if order:
+            found = [(*g, *torch.autograd.grad(g[0].square().sum(), x)) for g in found]
+        for pair in zip(*found, strict=True):
+            assert_near(*pair)

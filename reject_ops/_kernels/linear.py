@@ -10,9 +10,10 @@ from .._core.dtypes import compute_dtype, no_autocast
 from .._core.layer import Layer, PerTensor
 from .._core.rows import Rows
 from .._core.table import SHIFT, TAIL, Columns
-from . import native
+from . import native, soft
 from .chunks import Chunk, LayerGradients, Sweep
 from .native import Task
+from .outputs import LogitGradients
 
 
 class LayerForward(NamedTuple):
@@ -80,6 +81,7 @@ def early_dtype(layer: Layer) -> torch.dtype:
 def _task_of(chunk: Chunk, task: Task) -> Task:
     return task._replace(
         target=task.target[chunk.rows],
+        shares=None if task.shares is None else task.shares[chunk.rows],
         reject_logit=None if task.reject_logit is None else task.reject_logit[chunk.rows],
         objective=task.objective._replace(cost=_of(chunk, task.objective.cost), reduction="none"),
     )
@@ -132,6 +134,29 @@ def forward(
                 gradients.add(chunk, part, 1.0, unit)
     loss = losses if objective.reduction == "none" else losses.sum() / divisor
     return LayerForward(loss, table, divisor, factor, sweep.watched, gradients.result())
+
+
+def soft_forward(
+    layer: Layer, task: Task, scratch_bytes: int, wanted: PerTensor[bool]
+) -> tuple[Tensor, Tensor, PerTensor[Tensor | None]]:
+    """A soft target's mean or sum, and its gradients: the reject logit's, and then the layer's."""
+    labels, objective = task.labels(), task.objective
+    sweep = Sweep(layer, labels, task.columns, scratch_bytes, keep=True, whole_rows=True)
+    gradients = LayerGradients(sweep, _dtypes(wanted, layer.hidden.dtype))
+    losses, d_reject = new_table(layer, 1)[0], new_table(layer, 1)[0]
+    divisor = losses.new_ones(())
+    if objective.reduction == "mean":
+        divisor *= len(losses) if labels is None else (labels != objective.ignore_index).sum()
+    with no_autocast(layer.hidden):
+        for chunk in sweep:
+            logits, part = sweep.rows(chunk), _task_of(chunk, task)
+            losses[chunk.rows], table, _, slots = soft.forward(logits, part)
+            own = losses.new_zeros(chunk.size)
+            out = LogitGradients(logits, None if task.reject_logit is None else own)
+            soft.expand(logits, part, table, slots, 1.0, divisor, out, None)
+            d_reject[chunk.rows] = own
+            gradients.add_rows(chunk)
+    return losses.sum() / divisor, d_reject, gradients.result()
 
 
 def _float16_unit(task: Task, like: Tensor) -> Tensor:

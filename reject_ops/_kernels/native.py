@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core import ranges
 from .._core.decision import Decision
 from .._core.dtypes import FLOATS, compute_dtype
+from .._core.labels import heaviest
 from .._core.objective import PHIS, Objective
 from .._core.table import EXTRA, MOMENTS, SUMMARY, TAIL, Columns, row_shape
 from .._core.torch_internals import current_stream
@@ -43,6 +44,12 @@ class Task(NamedTuple):
     columns: Columns
     objective: Objective
     shares: Tensor | None = None  # the weights of a few labels; both are then shaped (..., M)
+
+    def labels(self) -> Tensor | None:
+        """One a row, which shows the ignored rows. Probabilities ignore none."""
+        if self.shares is not None:
+            return heaviest(self.target, self.shares, self.objective.ignore_index)
+        return None if self.target.is_floating_point() else self.target
 
 
 def launch(kernel: str, like: Tensor, *args: object) -> Any:

@@ -161,7 +161,7 @@ def _definition(source: Source, job: Job, divisor: float | Tensor) -> Callable[.
     return loss
 
 
-class _Made(torch.autograd.Function):
+class Made(torch.autograd.Function):
     """Joins a loss to gradients that are already made."""
 
     @staticmethod
@@ -216,7 +216,7 @@ def _early(source: Source, job: Job, divisor: float | Tensor) -> Results:
     with _own_saved_tensors():
         made = _of_products(layer, work) if isinstance(layer, Layer) else _of_calls(layer, work)
     losses, *others = (torch.cat(pieces, -1) for pieces in zip(*work.parts, strict=True))
-    loss = _Made.apply(
+    loss = Made.apply(
         losses.sum() / divisor,
         [*made, *work.d_values],
         _definition(source, job, divisor),
@@ -239,6 +239,7 @@ def loss(
     layer = layer_of(source)
     if (
         route.is_early
+        and route.engine is DIRECT
         and divisor is not None
         and len(layer.hidden)
         and any(x is not None and x.requires_grad for x in _tensors(layer))

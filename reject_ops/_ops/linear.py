@@ -152,7 +152,7 @@ register_flop_formula(torch.ops.reject_ops.linear_reduce)(product_flops)
 
 
 @register_flop_formula([torch.ops.reject_ops.linear_loss, torch.ops.reject_ops.linear_expand])
-def _gradient_flops(
+def gradient_flops(
     hidden: torch.Size,
     weight: torch.Size,
     _bias: object,

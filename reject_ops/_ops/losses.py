@@ -7,15 +7,15 @@ from torch import Tensor
 
 from .._core import arguments, ranges, reference
 from .._core.dtypes import compute_dtype
-from .._core.labels import Mixture, Target, heaviest
+from .._core.labels import Mixture, Target
 from .._core.layer import Layer
 from .._core.objective import UNANCHORED, LossOptions, power_for
 from .._core.rows import Rows, none_ignored
 from .._core.statistics import RowStatistics, from_table
 from .._core.table import EXP_SUM, Columns
 from .._kernels.native import Task
-from . import early_rows, linear, logits, routes, soft, tables, whole_rows
-from .routes import FUSED, REFERENCE, SOFT, TABLE, WHOLE_ROWS, Route
+from . import early_rows, linear, linear_soft, logits, routes, soft, tables, whole_rows
+from .routes import COMPILER, FUSED, REFERENCE, SOFT, TABLE, WHOLE_ROWS, Route
 from .row_chunks import Job, Results
 from .sources import Source
 
@@ -61,13 +61,6 @@ def check_loss(
     return LossCall(source, task, routes.for_loss(source, task, options.backend), inplace)
 
 
-def _labels(task: Task) -> Tensor | None:
-    """One a row, which shows the ignored rows."""
-    if task.shares is not None:
-        return heaviest(task.target, task.shares, task.objective.ignore_index)
-    return None if task.target.is_floating_point() else task.target
-
-
 def _from_table(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
     source, (label, reject_logit, columns, objective, shares), route, inplace = call
     classes, mixture, watched = source.width - columns.tail, None, None
@@ -90,6 +83,9 @@ def _from_table(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor |
 def _by_rows(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]:
     """The loss on logits, for each chunk of a layer's rows."""
     source, task, route, _ = call
+    if route.is_early and route.engine is COMPILER and watch is None:
+        assert isinstance(source.data, Layer)
+        return linear_soft.loss(source.data, task, source.scratch), None
     inner, columns, objective = route.on_chunk(source.like), task.columns, task.objective
     per_row = {"target": task.target, "reject_logit": task.reject_logit, "shares": task.shares}
     each = objective.for_chunks()
@@ -111,7 +107,7 @@ def _by_rows(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | No
             return (losses,)
         return losses, logits.statistics(inner.engine, held.held().detach(), None, watch)
 
-    labels = _labels(task)
+    labels = task.labels()
     rows = Rows.checked(
         torch.zeros_like(task.target[:, 0], dtype=torch.int64) if labels is None else labels,
         objective if labels is task.target else objective._replace(weight=None),
@@ -137,7 +133,7 @@ def _loss(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | None]
     else:
         held = source.data
         if not isinstance(held, Tensor):
-            held = source.held(_labels(task), task.columns.ignore_index)
+            held = source.held(task.labels(), task.columns.ignore_index)
         if plan is FUSED:
             value = logits.loss(route.engine, held, task, inplace)
         elif plan is SOFT:
@@ -161,7 +157,7 @@ def watched_loss(call: LossCall, watch: Columns) -> tuple[Tensor, Tensor]:
         routes.with_watch(call.route),
         call.task.columns.ignore_index,
     )
-    labels = _labels(call.task)
+    labels = call.task.labels()
     if route.holds_logits:
         held = source.held(labels, ignore_index)
         value = loss(call._replace(source=source._replace(data=held)))

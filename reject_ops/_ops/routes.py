@@ -143,12 +143,12 @@ def _needs_whole_rows(objective: Objective) -> str:
     return ""
 
 
-def _can_be_early(source: Source, engine: Engine, objective: Objective) -> bool:
+def _can_be_early(source: Source, objective: Objective) -> bool:
     """Whether gradients can be made for an upstream gradient of 1, and scaled in backward.
 
     In float16 they would underflow before they met the loss scale.
     """
-    if not (engine is DIRECT and torch.is_grad_enabled() and objective.reduction != "none"):
+    if not (torch.is_grad_enabled() and objective.reduction != "none"):
         return False
     device = source.like.device.type
     is_cast = (
@@ -162,7 +162,9 @@ def _on_rows(plan: Plan, route: Route, source: Source, objective: Objective) -> 
     route = Route(route.engine, plan, route.holds_logits)
     if route.holds_logits or route.engine is REFERENCE:
         return route.on_chunk(source.like)
-    return route._replace(by_rows=True, is_early=_can_be_early(source, route.engine, objective))
+    return route._replace(
+        by_rows=True, is_early=route.engine is DIRECT and _can_be_early(source, objective)
+    )
 
 
 def _in_pytorch(
@@ -179,9 +181,8 @@ def _of_table(plan: Plan, route: Route, source: Source, objective: Objective) ->
     """For a loss that the chunk loop cannot hold. Early by rows, it still takes three products."""
     if source.shards or route.samples:
         return route
-    if route.holds_logits or route.by_rows or _can_be_early(source, route.engine, objective):
-        return _on_rows(plan, route, source, objective)
-    return route
+    on_rows = _on_rows(plan, route, source, objective)
+    return on_rows if route.holds_logits or route.by_rows or on_rows.is_early else route
 
 
 def _table_for(source: Source, objective: Objective, backend: str, *others: Tensor | None) -> Route:
@@ -212,6 +213,25 @@ def _fits_in_loop(source: Source, task: Task, engine: Engine) -> bool:
     return like.dtype != torch.float16 and not phi.fn(probe).requires_grad
 
 
+def _for_soft(route: Route, source: Source, task: Task, has_kernel: bool, backend: str) -> Route:
+    objective, shares = task.objective, task.target if task.shares is None else task.shares
+    is_learnt = shares.requires_grad and torch.is_grad_enabled()
+    if (
+        route.engine is COMPILER
+        and isinstance(source.data, Layer)
+        and has_kernel
+        and not (is_learnt or (route.samples and task.shares is not None))
+        and _can_be_early(source, objective)
+    ):
+        return Route(COMPILER, SOFT, holds_logits=False, by_rows=True, is_early=True)
+    if task.shares is not None:
+        return _of_table(SOFT if has_kernel and not is_learnt else TABLE, route, source, objective)
+    if has_kernel:
+        return _on_rows(SOFT, route, source, objective)
+    reason = "probability targets need whole rows here"
+    return _in_pytorch(reason, route, source, objective, backend)
+
+
 def for_loss(source: Source, task: Task, backend: str) -> Route:
     objective, target = task.objective, task.target
     route = _table_for(source, objective, backend, target, task.reject_logit, task.shares)
@@ -221,14 +241,8 @@ def for_loss(source: Source, task: Task, backend: str) -> Route:
     may_fuse = not (engine is REFERENCE or source.shards or objective.needs_grad)
     is_built_in = may_fuse and type(objective.phi) is str
     has_kernel = is_built_in and (holds_logits or not obstacle_for(source.like))
-    if task.shares is not None:
-        is_learnt = task.shares.requires_grad and torch.is_grad_enabled()
-        return _of_table(SOFT if has_kernel and not is_learnt else TABLE, route, source, objective)
-    if target.is_floating_point():
-        if has_kernel:
-            return _on_rows(SOFT, route, source, objective)
-        reason = "probability targets need whole rows here"
-        return _in_pytorch(reason, route, source, objective, backend)
+    if task.shares is not None or target.is_floating_point():
+        return _for_soft(route, source, task, has_kernel, backend)
     if route.by_rows:
         return _on_rows(FUSED if has_kernel else TABLE, route, source, objective)
     if route.samples or not (

@@ -19,14 +19,14 @@ from .operators import REVISION
 from .packing import TASK, pack_task, unpack_task
 from .routes import COMPILER, DIRECT, OPERATORS, Engine
 
-_SOFT_TASK = f"Tensor? shares, {TASK}"
+SOFT_TASK = f"Tensor? shares, {TASK}"
 
 
-def _packed(task: Task) -> packing.Packed:
+def pack(task: Task) -> packing.Packed:
     return task.shares, *pack_task(task)
 
 
-def _unpacked(shares: Tensor | None, *packed: packing.Argument) -> Task:
+def unpacked(shares: Tensor | None, *packed: packing.Argument) -> Task:
     return unpack_task(*packed)._replace(shares=shares)
 
 
@@ -35,7 +35,13 @@ def _is_readable(probabilities: Tensor, logits: Tensor) -> bool:
     return dtype in FLOATS and compute_dtype(dtype) is compute_dtype(logits.dtype)
 
 
-def _checked(logits: Tensor, task: Task) -> Task:
+def readable(task: Task, like: Tensor) -> Task:
+    if task.shares is None and not _is_readable(task.target, like):
+        return task._replace(target=in_compute_type(task.target, like))
+    return task
+
+
+def checked(logits: Tensor, task: Task) -> Task:
     target, shares, columns = task.target, task.shares, task.columns
     packing.checked_target(logits, None, columns)
     rows, width = row_shape(logits, columns.dim), logits.shape[columns.dim]
@@ -58,11 +64,11 @@ def _checked(logits: Tensor, task: Task) -> Task:
 
 @operators.kernel(
     "soft_loss",
-    f"(Tensor logits, {_SOFT_TASK}) -> (Tensor loss, Tensor table, Tensor divisor, Tensor slots)",
-    lambda logits, *packed: tuple(kernels.new_forward(logits, _unpacked(*packed))),
+    f"(Tensor logits, {SOFT_TASK}) -> (Tensor loss, Tensor table, Tensor divisor, Tensor slots)",
+    lambda logits, *packed: tuple(kernels.new_forward(logits, unpacked(*packed))),
 )
 def _forward(logits: Tensor, *packed: packing.Argument) -> kernels.Forward:
-    return kernels.forward(logits, _checked(logits, _unpacked(*packed)))
+    return kernels.forward(logits, checked(logits, unpacked(*packed)))
 
 
 def _fake_expand(
@@ -75,14 +81,14 @@ def _fake_expand(
     to_target: bool,
     *packed: packing.Argument,
 ) -> list[Tensor]:
-    pairs = (logits, to_logits), (_unpacked(*packed).target, to_target)
+    pairs = (logits, to_logits), (unpacked(*packed).target, to_target)
     return [outputs.new_gradient(like) for like, wanted in pairs if wanted]
 
 
 @operators.kernel(
     "soft_expand",
     "(Tensor logits, Tensor table, Tensor slots, Tensor upstream, Tensor divisor, "
-    f"bool to_logits, bool to_target, {_SOFT_TASK}) -> Tensor[]",
+    f"bool to_logits, bool to_target, {SOFT_TASK}) -> Tensor[]",
     _fake_expand,
 )
 def _expand(
@@ -96,7 +102,7 @@ def _expand(
     *packed: packing.Argument,
 ) -> list[Tensor]:
     """The gradients that are asked for, the logits' first."""
-    task = _checked(logits, _unpacked(*packed))
+    task = checked(logits, unpacked(*packed))
     if task.shares is not None and (to_target or not to_logits):
         raise ValueError("with weighted labels, the logits alone have a gradient")
     table_shape, slots_shape = kernels.shapes(logits, task)
@@ -139,7 +145,7 @@ class _Loss(torch.autograd.Function):
     ) -> Tensor:
         guess = _guess(logits, task) if engine is DIRECT and not inplace else None
         if engine is not DIRECT:
-            loss, table, divisor, slots = _forward(logits, *_packed(task))
+            loss, table, divisor, slots = _forward(logits, *pack(task))
         else:
             loss, table, divisor, slots = kernels.forward(logits, task, *guess or ())
         ctx.guess, ctx.inplace = guess, inplace
@@ -181,7 +187,7 @@ class _Loss(torch.autograd.Function):
             d_logits, d_reject = out or (None, None)
         elif wants_logits or wants_target:
             found = _expand(
-                logits, table, slots, upstream, divisor, wants_logits, wants_target, *_packed(task)
+                logits, table, slots, upstream, divisor, wants_logits, wants_target, *pack(task)
             )
             d_logits = found[0] if wants_logits else None
             d_target = found[-1] if wants_target else None
@@ -195,9 +201,9 @@ class _Loss(torch.autograd.Function):
 _record_loss = bare_apply(_Loss)
 
 
-@operators.differentiable("differentiable_soft_loss", f"Tensor logits, {_SOFT_TASK}")
+@operators.differentiable("differentiable_soft_loss", f"Tensor logits, {SOFT_TASK}")
 def _hidden_loss(logits: Tensor, *packed: packing.Argument) -> Tensor:
-    task = autograd.without_derivatives(_unpacked(*packed))
+    task = autograd.without_derivatives(unpacked(*packed))
     if task.shares is not None and task.shares.requires_grad and torch.is_grad_enabled():
         raise RuntimeError("this operator has no derivative for the weights of labels")
     return _Loss.apply(logits, task.reject_logit, task.target, task, OPERATORS, False)
@@ -205,10 +211,9 @@ def _hidden_loss(logits: Tensor, *packed: packing.Argument) -> Tensor:
 
 def loss(engine: Engine, logits: Tensor, task: Task, inplace: bool = False) -> Tensor:
     """The loss for a built-in Φ, all in the kernels. A compiled graph does not work in place."""
-    if task.shares is None and not _is_readable(task.target, logits):
-        task = task._replace(target=in_compute_type(task.target, logits))
+    task = readable(task, logits)
     if engine is COMPILER:
-        return _hidden_loss(logits, *_packed(task), revision=REVISION)
+        return _hidden_loss(logits, *pack(task), revision=REVISION)
     inputs = logits, task.reject_logit, task.target
     if engine is OPERATORS:
         return _Loss.apply(*inputs, task, engine, False)
