@@ -12,7 +12,7 @@ def losses(x, w, y, cost):
     u = x @ w.t()
     soft = reject_loss(u * 2, u[:, 1:].detach().softmax(1), 0.2)
     soft += linear_reject_loss(x, w, u[:, 1:].detach().softmax(1), 0.2)
-    soft += linear_reject_loss(x.tanh(), w, y, 0.2, phi=PHI.__call__, scratch_bytes=12100)
+    soft += linear_reject_loss(x.tanh(), w, y, 0.2, phi=PHI.__call__, scratch_bytes=40200)
     return linear_reject_loss(x, w, y, 0.2, phi=PHI) + reject_loss(u, y, cost) + soft
 
 

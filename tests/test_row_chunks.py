@@ -156,7 +156,7 @@ def test_second_derivatives_checkpoints_and_compiling(reduction):
     y[0] = -100
 
     def loss(x, w, b):
-        options = {"phi": cross_entropy, "reduction": reduction, "scratch_bytes": 300}
+        options = {"phi": cross_entropy, "reduction": reduction, "scratch_bytes": 1000}
         return linear_reject_loss(x, w, y, 0.2, linear_bias=b, **options)
 
     assert torch.autograd.gradcheck(loss, (x, w, b), check_batched_grad=True, fast_mode=True)
@@ -310,7 +310,7 @@ def test_a_dynamically_quantised_layer_keeps_the_whole_batchs_scale():
 
 
 def test_an_adapted_layer_compiles_and_calibrates_by_chunks():
-    head, (x, _, _, y) = RejectHead.from_linear(Adapted(), 0.2, scratch_bytes=6000), layer()
+    head, (x, _, _, y) = RejectHead.from_linear(Adapted(), 0.2, scratch_bytes=12000), layer()
     graphs, held = [], whole_head(head)
     compiled = torch.compile(head, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     assert_same_with_gradient(compiled(x, y), head(x, y), x, head.linear.up.weight)

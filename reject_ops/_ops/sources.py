@@ -66,10 +66,8 @@ class Source(NamedTuple):
         return self.scratch_bytes or tiling_for(self.like).scratch_bytes
 
     def row_bytes(self, in_pytorch: bool) -> int:
-        further = _COPIES_IN_PYTORCH * in_pytorch + _COPIES_IN_A_CALL * isinstance(
-            self.data, Called
-        )
-        copies = _COPIES + (min(further, 1) if torch.compiler.is_compiling() else further)  # fused
+        copies = _COPIES + _COPIES_IN_PYTORCH * in_pytorch
+        copies += _COPIES_IN_A_CALL * isinstance(self.data, Called)
         return copies * self.width * compute_dtype(self.like.dtype).itemsize
 
     def rows_at_once(self, in_pytorch: bool) -> int:
