@@ -55,6 +55,8 @@ def test_a_callable_that_cannot_work_is_named():
     u, y = problem()
     with pytest.raises(ValueError, match="reduction='none'"):
         reject_loss(u, y, 0.2, phi=nn.MultiMarginLoss())
+    with pytest.raises(TypeError, match="pass an instance"):
+        reject_loss(u, y, 0.2, phi=nn.MultiMarginLoss)
     with pytest.raises(ValueError, match="elementwise"):
         reject_loss(u, y, 0.2, phi=FromLogProb(torch.mean))
     with pytest.raises(RuntimeError, match="whole rows"):

@@ -20,7 +20,8 @@ def formula(u, y, right, phi, fee=0.0, alpha=1.0, weight=None, reduction="mean")
     fee, extra = torch.where(counted[:, None], fee + 0 * right, 0), 0
     own = alpha + (1 - alpha) * (1 - right).prod(1)
     if phi == "ce":
-        lifted = u[:, classes:].exp() + fee * u[:, :classes].exp().sum(1, keepdim=True)
+        odds = u[:, classes:].exp()
+        lifted = odds + fee * (classes * odds).minimum(u[:, :classes].exp().sum(1, keepdim=True))
         u = torch.cat([u[:, :classes], lifted.log()], 1)
     elif phi == "least_squares":
         extra = 2 * (fee * u[:, classes:]).sum(1)
@@ -75,10 +76,24 @@ def test_the_minimiser_takes_the_cheapest_action(phi, fees, best):
     assert u.argmax() == best
 
 
+def test_an_expert_who_is_not_worth_the_fee_does_not_raise_the_others():
+    y, right = torch.tensor([0, 0, 0, 1]), torch.tensor([0.7, 0.05]).expand(4, 2)
+    u = torch.zeros(4, dtype=torch.float64, requires_grad=True)
+    optimizer = torch.optim.LBFGS([u], max_iter=60, line_search_fn="strong_wolfe")
+
+    def loss():
+        optimizer.zero_grad()
+        (value := defer_loss(u.expand(4, 4), y, right, consult_cost=[0.05, 0.3])).backward()
+        return value
+
+    optimizer.step(loss)
+    assert_near((u[:3] - u[:2].logsumexp(0)).exp(), torch.tensor([0.75, 0.25, 0.65]), 1e-3)
+
+
 @pytest.mark.parametrize("q", [0.0, torch.tensor(0.0)])
 def test_a_fee_leaves_cross_entropy_bounded(q):
     u, y, wrong = torch.tensor([[0.0, -30, -1e4]]), torch.tensor([0]), torch.tensor([False])
-    assert_near(defer_loss(u, y, wrong, phi="gce", q=q, consult_cost=0.2), torch.tensor(1.2).log())
+    assert 0 <= defer_loss(u, y, wrong, phi="gce", q=q, consult_cost=0.2) < 1e-6
 
 
 def test_bad_experts_and_fees_are_named():

@@ -1,6 +1,7 @@
 """What needs whole rows runs through a layer by chunks of them: any Φ, and called layers."""
 
 import copy
+import platform
 
 import oracle
 import pytest
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from reject_ops import RejectHead, WeightedLabels, linear_reject_loss, reject_loss
 from reject_ops._kernels import chunks
+from reject_ops._kernels.heap import Heap
+from reject_ops._kernels.loading import modules
 
 
 def cross_entropy(u, y):
@@ -183,6 +186,39 @@ def test_a_random_phi_has_the_gradient_of_its_value_or_raises():
         torch.autograd.grad(loss(x, "sum"), x, create_graph=True)
 
 
+def test_a_phi_that_changes_before_backward_raises():
+    (x, _, _, y), head = layer(), RejectHead(6, 30, 0.2, phi=Heated(), scratch_bytes=9000)
+    other = {"phi.temperature": torch.tensor(3.0, requires_grad=True)}
+    with pytest.raises(ValueError, match="must not change before backward"):
+        torch.func.functional_call(head, other, (x, y)).backward()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_phi_may_edit_its_logits(reduction):
+    def margin(u, j):
+        u[torch.arange(len(u)), j] -= 0.5
+        return cross_entropy(u, j)
+
+    x, w, _, y = layer()
+    u, options = F.linear(x, w), {"phi": margin, "reduction": reduction}
+    want = oracle.loss(u, y, 0.2, phi=lambda u, j: margin(u.clone(), j), reduction=reduction)
+    assert_same_with_gradient(reject_loss(u, y, 0.2, **options), want, w)
+    assert_same_with_gradient(
+        linear_reject_loss(x, w, y, 0.2, scratch_bytes=9000, **options), want, w
+    )
+    assert torch.equal(u, F.linear(x, w))
+
+
+def test_backward_calls_a_layer_with_the_switches_that_forward_had():
+    linear = Adapted(before=nn.Dropout()).eval()
+    head = RejectHead.from_linear(linear, 0.2, reduction="none", scratch_bytes=9000)
+    (x, _, _, y), held = layer(), whole_head(head)
+    got = head(x, y)
+    head.train()
+    assert_same_with_gradient(got, held(x, y), x)
+    assert linear.before.training
+
+
 def test_phi_may_be_compiled_alone():
     (x, w, _, y), phi = layer(), torch.compile(cross_entropy, backend="aot_eager")
     got = linear_reject_loss(x, w, y, 0.2, phi=phi, scratch_bytes=20000)
@@ -194,6 +230,29 @@ def test_a_cost_may_move_before_backward():
     got = linear_reject_loss(x, w, y, cost, phi=cross_entropy, reduction="none", scratch_bytes=9000)
     cost.fill_(0.9)
     assert_same_with_gradient(got, oracle.linear_loss(x, w, y, 0.2, reduction="none"), x)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_weight_changed_before_backward_raises(reduction):
+    x, w, _, y = layer()
+    loss = linear_reject_loss(
+        x, w, y, 0.2, phi=cross_entropy, reduction=reduction, scratch_bytes=9000
+    )
+    w.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.sum().backward()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="trims glibc's heap")
+def test_the_heap_is_trimmed_once_the_process_has_grown():
+    resident, heap = modules["cpu"].resident_bytes, Heap(16 << 20)
+    modules["cpu"].trim_heap()
+    heap.mark = start = resident()
+    blocks = [torch.ones(16 << 10) for _ in range(1024)]  # 64 MiB, too small to be mapped apart
+    del blocks[::2]
+    assert resident() > start + (56 << 20)
+    heap.trim()
+    assert resident() < start + (48 << 20)
 
 
 TARGETS = {

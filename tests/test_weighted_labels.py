@@ -120,12 +120,18 @@ def test_through_a_layer(monkeypatch, device, phi):
     ],
 )
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_head_gives_the_loss_of_the_probabilities(options, reduction):
+@pytest.mark.parametrize("total", [1.0, 0.4])
+def test_a_head_gives_the_loss_of_the_probabilities(options, reduction, total):
     head = RejectHead(6, 9, 0.2, reduction=reduction, scratch_bytes=3000, **options)
-    x, labels, weights = torch.randn(20, 6), torch.randint(9, (20, 2)), torch.tensor([0.7, 0.3])
+    x, labels, weights = (
+        torch.randn(20, 6),
+        torch.randint(9, (20, 2)),
+        torch.tensor([0.7, 0.3]) * total,
+    )
     probs = (F.one_hot(labels, 9) * weights[:, None]).sum(1)
-    got, decision = head(x, WeightedLabels(labels, weights), return_decision=True)
-    assert_same_with_gradient(got, head(x, probs), head.linear.weight)
+    nn.init.normal_(head.reject.weight)
+    got, decision = head(x.requires_grad_(), WeightedLabels(labels, weights), return_decision=True)
+    assert_same_with_gradient(got, head(x, probs), head.linear.weight, x)
     assert torch.equal(decision.label, head(x).label)
 
 
@@ -235,3 +241,12 @@ def test_a_compiled_head_runs_a_soft_target_as_one_operator(device, dense, compi
             found = [(*g, *torch.autograd.grad(g[0].square().sum(), x)) for g in found]
         for pair in zip(*found, strict=True):
             assert_near(*pair)
+
+
+def test_a_vector_of_weights_has_one_for_each_label():
+    u, labels = torch.randn(3, 6, 2, 2), torch.randint(5, (3, 2, 2, 2))
+    weights = torch.tensor([0.9, 0.1])
+    want = oracle.mixed(
+        lambda y: oracle.loss(u, y, 0.2, reduction="none"), labels.movedim(1, -1), weights
+    )
+    assert_near(reject_loss(u, WeightedLabels(labels, weights), 0.2), want)

@@ -184,9 +184,9 @@ struct SoftPhi {
     }
 
     const auto shares = mixture.shares(curve);
-    const auto result =
-        RowLoss<Math>::of(objective, objective.q.at<C>(0),
-                          {shift, exp_sum, row.get(kExtra), pivot, reject, mass}, shares);
+    const typename RowLoss<Math>::Row sums{shift, exp_sum, row.get(kExtra), pivot, reject, mass};
+    auto result = RowLoss<Math>::of(objective, objective.q.at<C>(0), sums, shares);
+    const V unclaimed = smooth_the_rest(sums, shares.total, result);
     const V d_share = result.d_spread * curve.power;
     row.set(kExpSum, result.d_exp_sum), row.set(kExtra, result.d_extra);
     row.set(kLabel, result.d_label + d_share * mixture.stray), row.set(kTail, result.d_reject);
@@ -204,10 +204,24 @@ struct SoftPhi {
     }
     // A row with NaN in it has a loss of NaN, whatever its shares.
     const V of_pivot = result.loss == result.loss ? weigh(shares.total, result.loss) : result.loss;
-    return of_pivot + weigh(result.d_spread, mixture.spread);
+    return of_pivot + weigh(result.d_spread, mixture.spread) + unclaimed;
   }
 
  private:
+  // F.cross_entropy, which a head follows, spreads all of its smoothing whatever the shares sum to.
+  // Adds the derivatives of the part that a few labels leave over, and returns its loss.
+  REJECT_MATH V smooth_the_rest(const typename RowLoss<Math>::Row& sums, V total,
+                                RowLoss<Math>& result) const {
+    if (objective.anchor != Anchor::kChow || objective.smoothing == 0) return V{};
+    Objective uniform = objective;
+    uniform.phi = Phi::kCrossEntropy, uniform.anchor = Anchor::kChow, uniform.smoothing = 1;
+    const V share = (1 - total) * C(objective.smoothing);
+    const auto rest = RowLoss<Math>::of(uniform, 0, sums, {share, share, V{}});
+    result.d_exp_sum += rest.d_exp_sum, result.d_extra += rest.d_extra;
+    result.d_label += rest.d_label, result.d_reject += rest.d_reject;
+    return weigh(share, rest.loss);
+  }
+
   // The gap is 0 where both logits are -inf.
   REJECT_MATH typename Curve<Math>::Point point(V logit, V pivot) const {
     return curve.at(logit < pivot ? logit - pivot : V{}, Moment::kExpPower, curve.bends());

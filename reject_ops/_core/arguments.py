@@ -133,6 +133,8 @@ def weighted_labels(
             f"target.labels is shaped {shape}; it must be ({wanted}), with M of 1 or more"
         )
     weights = in_compute_type(weights, like)
+    if weights.dim() == 1 and dim != len(rows):  # one for each label, not for the last dimension
+        weights = weights.view(-1, *[1] * (len(rows) - dim))
     if weights.shape != shape:
         weights = broadcast("target.weights", weights, shape)
     if dim != len(rows):
@@ -240,6 +242,8 @@ def check_choices(
         raise ValueError(
             f"phi must be 'ce', 'gce', 'mae', 'squared', 'least_squares' or a callable, got {phi!r}"
         )
+    if isinstance(phi, type):
+        raise TypeError(f"phi is the class {phi.__name__}; pass an instance, with reduction='none'")
     if q is not None:
         if phi != "gce":
             raise ValueError(f"q applies only to phi='gce', got phi={phi!r}")

@@ -17,7 +17,7 @@ class WeightedLabels(NamedTuple):
     """
 
     labels: Tensor  # shaped like a probability target, with M in place of K
-    weights: Tensor  # in [0, 1]; they broadcast to the labels
+    weights: Tensor  # in [0, 1]; one for each of the M, or any shape that broadcasts to the labels
 
 
 Target = Tensor | WeightedLabels

@@ -275,4 +275,10 @@ def mixed_loss(
     masked = (shares == 0) & (stored == -torch.inf)  # where Φ's slope may be NaN
     kept = (labels == label) | masked
     each = _relabelled(row, transformed(stored, columns), kept, columns)
-    return rows.reduced(weighed(shares, _losses(each, rows, classes)).sum(0))
+    losses = weighed(shares, _losses(each, rows, classes)).sum(0)
+    if objective.anchor == CHOW and objective.smoothing:
+        # As `F.cross_entropy` smooths: by the same amount, whatever the shares sum to.
+        uniform = rows._replace(objective=rows.objective._replace(smoothing=1.0))
+        rest = (1 - shares.sum(0)) * objective.smoothing
+        losses = losses + weighed(rest, _losses(row, uniform, classes))
+    return rows.reduced(losses)

@@ -54,15 +54,12 @@ def _fee(fees: Fees, expert: Tensor, like: Tensor, objective: Objective) -> Tens
     """Shaped like `expert`; None where consulting is free."""
     if isinstance(fees, Sequence) and not isinstance(fees, str):
         each = (arguments.scalar_tensor(arguments.fraction("consult_cost", x), like) for x in fees)
-        fees = torch.stack(list(each))
+        fees = torch.stack(list(each)).squeeze(0)
     fee = arguments.row_fractions("consult_cost", fees, tuple(expert.shape), like)
     if not isinstance(fee, Tensor) and fee == 0:
         return None
     if callable(objective.phi):
-        raise ValueError(
-            "consult_cost needs a built-in phi. For one of your own, give as expert the "
-            "probability of being right less that cost, clamped at 0."
-        )
+        raise ValueError("consult_cost needs a built-in phi; no one form is right for every other")
     return in_compute_type(arguments.scalar_tensor(fee, like), like).expand(expert.shape)
 
 
@@ -97,15 +94,18 @@ def _checked(values: Tensor, name: str, target: Tensor, objective: Objective) ->
     return values + ranges.require(values, name, 1)
 
 
-def _with_fees(row: RowStatistics, fee: Tensor) -> RowStatistics:
+def _with_fees(row: RowStatistics, fee: Tensor, classes: int) -> RowStatistics:
     """With each fee added to the expert's odds, exp(u_j) / Σ exp(u_k) over the classes.
 
     CE trains those odds to the chance of being right, so the model's own go to that less the fee.
+    Odds under 1 / K never win, and get less of the fee: a floor on one expert's odds would raise
+    the others'.
     """
-    is_free = fee == 0
-    lift = fee.masked_fill(is_free, 1).log() + row._replace(tail=()).logsumexp()
-    tail = torch.stack(row.tail)
-    return row._replace(tail=tuple(fields_of(torch.where(is_free, tail, tail.logaddexp(lift)))))
+    tail, total = torch.stack(row.tail), row._replace(tail=()).logsumexp()
+    stays = (fee == 0) | (tail == -torch.inf)
+    own, fee = tail.masked_fill(stays, 0), fee.masked_fill(stays, 1)
+    lift = fee.log() + torch.minimum(total, own + torch.full_like(total, classes).log())
+    return row._replace(tail=tuple(fields_of(torch.where(stays, tail, own.logaddexp(lift)))))
 
 
 def _terms(
@@ -123,7 +123,7 @@ def _terms(
         return torch.cat([terms, 2 * torch.stack(row.tail)]), torch.cat([right, fee])
     is_ce = objective.phi != "squared" and objective.q == 0
     if is_ce is not False:
-        row = _with_fees(row, fee * is_ce)
+        row = _with_fees(row, fee * is_ce, classes)
     return reference.terms(row, classes, right, objective), right - fee + fee * is_ce
 
 

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._core import ranges
 from .._core.dtypes import compute_dtype, no_autocast
 from .._core.layer import Layer, PerTensor
 from .._core.table import Columns
 from .._core.torch_internals import has_saved_tensor_hooks
 from .._kernels.chunks import LayerGradients, Sweep
 from .._kernels.heap import Heap
-from . import autograd, row_chunks
+from . import autograd, replay, row_chunks
 from .autograd import Context
 from .called import Called
 from .linear import scaled
@@ -27,11 +26,6 @@ from .sources import Source
 
 # On the CPU, PyTorch's operators get about this many logits at once, which stay in cache.
 _CACHED_LOGITS = 1 << 20
-
-_CHANGED = (
-    "this backward pass had to compute the loss again, and got another value. A second or batched "
-    "derivative needs a phi and a class layer that draw no random numbers and have not changed."
-)
 
 
 class _UnknownTensorError(Exception):
@@ -194,8 +188,9 @@ class Made(torch.autograd.Function):
         def definition(*views: Tensor) -> Tensor:
             with torch.autocast(*ctx.autocast):
                 again = ctx.definition(*views)
-            slack = 32 * max(torch.finfo(x.dtype).eps for x in (loss, inputs[0])) * (1 + loss.abs())
-            return again + ranges.forbid((again - loss).abs() > slack, _CHANGED)
+            # Other chunks round their products otherwise.
+            is_low = ctx.autocast[2] or inputs[0].itemsize == 2
+            return again + replay.forbid_change(again, loss, 1e-2 if is_low else 1e-5)
 
         wanted = ctx.needs_input_grad[3:]
         return None, None, None, *autograd.reference_gradients(definition, inputs, wanted, upstream)

@@ -4,6 +4,7 @@ Each chunk is a checkpoint: backward makes its logits again, and autograd finds 
 function used. early_rows.py spares that second product where it can.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from .._core.tracing import can_read
 from .._kernels import chunks, products
 from .._kernels.heap import Heap
 from .._kernels.outputs import on_huge_pages
-from . import autograd
+from . import autograd, replay
 from .autograd import Context
 from .called import Called
 from .routes import DIRECT, Engine
@@ -165,10 +166,12 @@ def _by_pytorch(layer: Layer) -> tuple[_Maker, Tensor]:
 def _by_calls(layer: Called) -> tuple[_Maker, Tensor]:
     """Through wide copies of the parameters, as `_by_pytorch` is."""
     wide = {name: (in_compute_type(x, x), x.dtype) for name, x in layer.parameters.items()}
+    switches = None if torch.compiler.is_compiling() else replay.Switches(layer.module)
 
     def make(hidden: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
         parameters = {name: x.to(dtype) for name, (x, dtype) in wide.items()}
-        return layer._replace(hidden=hidden, parameters=parameters).logits(), carried + 0
+        with contextlib.nullcontext() if switches is None else switches.restored():
+            return layer._replace(hidden=hidden, parameters=parameters).logits(), carried + 0
 
     return make, layer.hidden.new_empty(0)
 
@@ -194,22 +197,28 @@ def results(engine: Engine, source: Source, job: Job) -> Results:
     is_whole = layer.hidden.shape[0] <= step
     heap = Heap(source.scratch // 2) if can_read(layer.hidden) and not is_whole else None
 
-    def run(hidden: Tensor, carried: Tensor, *values: Tensor) -> Results:
+    # As a checkpoint's argument, a weight that is changed before backward raises.
+    weight = layer.weight if isinstance(layer, Layer) else None
+
+    def run(hidden: Tensor, carried: Tensor, _weight: Tensor | None, *values: Tensor) -> Results:
         if heap is not None:
             heap.trim()
         logits, carried = make(hidden, carried)
         # Or a value's gradient, which waits for all chunks, might be a view of a whole chunk's.
         values = tuple(x * 1 if x.requires_grad else x for x in values)
-        return carried, *job.on(source, logits, *values)
+        first, *others = job.on(source, logits, *values)
+        if first.requires_grad and not (is_whole or torch.compiler.is_compiling()):
+            first = replay.Unchanged.apply(first)
+        return carried, first, *others
 
     if is_whole:
-        return run(layer.hidden, carried, *job.per_row.values())[1:]
+        return run(layer.hidden, carried, weight, *job.per_row.values())[1:]
     parts = []
     tensors = (layer.hidden, *job.per_row.values())
     for hidden, *values in zip(*(_split(x, step) for x in tensors), strict=True):
         if torch.is_grad_enabled():
-            carried, *found = checkpoint(run, hidden, carried, *values, use_reentrant=False)
+            carried, *found = checkpoint(run, hidden, carried, weight, *values, use_reentrant=False)
         else:
-            carried, *found = run(hidden, carried, *values)
+            carried, *found = run(hidden, carried, weight, *values)
         parts.append(found)
     return tuple(torch.cat(pieces, -1) for pieces in zip(*parts, strict=True))

@@ -83,13 +83,14 @@ def definition(logits: Tensor, task: Task) -> Tensor:
 def phi_at(
     phi: Callable[[Tensor, Tensor], Tensor], u: Tensor, entries: list[Tensor]
 ) -> list[Tensor]:
-    """A callable Φ(u, j) for each j of `entries`."""
-    u = u.reshape(-1, u.shape[-1]).contiguous()
-    terms = [phi(u, entry.flatten()) for entry in entries]
+    """A callable Φ(u, j) for each j of `entries`. Each call gets a copy, which it may edit."""
+    u = u.reshape(-1, u.shape[-1])
+    terms = [phi(u.clone(memory_format=torch.contiguous_format), j.flatten()) for j in entries]
     if terms[0].shape != u.shape[:1]:
         raise ValueError(
             f"phi must return one loss a row, shaped {tuple(u.shape[:1])}, got "
-            f"{tuple(terms[0].shape)}. Give it reduction='none'."
+            f"{tuple(terms[0].shape)}. Give it reduction='none', and no tensor with an entry "
+            "for each row of the batch, since a layer's rows come in chunks."
         )
     return [term.reshape(entries[0].shape) for term in terms]
 
