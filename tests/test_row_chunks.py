@@ -373,7 +373,7 @@ def test_an_adapted_layer_compiles_and_calibrates_by_chunks():
     graphs, held = [], whole_head(head)
     compiled = torch.compile(head, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
     assert_same_with_gradient(compiled(x, y), head(x, y), x, head.linear.up.weight)
-    assert "checkpoint" in graphs[0].code
+    assert ("checkpoint" in graphs[0].code) == (torch.__version__ >= "2.13")
     x, y = torch.randn(600, 6), torch.randint(30, (600,))
     for each in (head, held):
         torch.manual_seed(1)

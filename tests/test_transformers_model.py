@@ -314,9 +314,8 @@ def test_threads_may_share_a_model():
 def test_it_compiles_once_and_to_one_graph_unless_the_loss_is_a_module(name):
     torch.compiler.reset()
     _, model = pair(name)
-    compiled = torch.compile(
-        tiny.with_learnt_term(model), fullgraph=name != "bart", backend="aot_eager"
-    )
+    whole = name != "bart" and torch.__version__ >= "2.13"
+    compiled = torch.compile(tiny.with_learnt_term(model), fullgraph=whole, backend="aot_eager")
     want = {f"_orig_mod.{k}": v for k, v in gradients(model, batch(name)).items()}
     gradients(compiled, batch(name, seed=1))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -124,8 +124,10 @@ def test_inside_compile(entry, batch, name):
 
 @pytest.mark.parametrize("name", FUNCTIONAL | OTHERS)
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
-def test_around_compile_is_right_or_raises(entry, batch, name, compiler):
+def test_around_compile_is_right_or_raises(request, entry, batch, name, compiler):
     """AOTAutograd cannot differentiate a compiled graph twice, or forward; it says so."""
+    if torch.__version__ < "2.13" and request.node.name.endswith("[head-cpu-eager-jvp]"):
+        request.applymarker(pytest.mark.xfail(reason="an assertion inside Dynamo fails"))
     transform = (FUNCTIONAL | OTHERS)[name]
     compiled = torch.compile(entry, backend=compiler)
     gradient(compiled, *batch)

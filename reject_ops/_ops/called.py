@@ -12,6 +12,9 @@ from .._core import torch_internals as internals
 from .._core.dtypes import compute_dtype, in_compute_type
 from .._core.tracing import is_distributed
 
+# Older compilers cannot hand a module to `needs_of`.
+TRIES_WHEN_COMPILED = torch.__version__ >= "2.13"
+
 
 def times(logits: Tensor, sign: Tensor) -> Tensor:
     """A class masked with -inf stays so, and stays out of the gradient of `sign`."""

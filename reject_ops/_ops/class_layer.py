@@ -42,7 +42,7 @@ def _is_ordinary(input: Tensor) -> bool:
     """Whether the call is eager or compiled, with nothing else that would see a layer's trial."""
     if internals.is_transformed() or internals.is_exporting() or internals.is_tracing():
         return False
-    return torch.compiler.is_dynamo_compiling() or are_plain(input)
+    return called.TRIES_WHEN_COMPILED if torch.compiler.is_dynamo_compiling() else are_plain(input)
 
 
 class ClassLayer(NamedTuple):
