@@ -92,9 +92,9 @@ def any_loss(device: str) -> Iterator[Tensor]:
     for dtype, reduction in itertools.product((torch.float32, torch.bfloat16), ("mean", "none")):
         x, w, y = _layer(1024, dtype, device)
         few = WeightedLabels(_targets(1024, (300, 3), device), torch.rand(300, 3, device=device))
-        options = {"roundings": 4, "reduction": reduction, "scratch_bytes": _SCRATCH_BYTES}
-        yield from _compare(linear_reject_loss, x, w, target=few, **options)
-        yield from _compare(linear_reject_loss, x, w, target=y, phi=hinge, **options)
+        options = {"reduction": reduction, "scratch_bytes": _SCRATCH_BYTES}
+        yield from _compare(linear_reject_loss, x, w, roundings=4, target=few, **options)
+        yield from _compare(linear_reject_loss, x, w, roundings=4, target=y, phi=hinge, **options)
 
 
 def sampled(device: str) -> Iterator[Tensor]:
