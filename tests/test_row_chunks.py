@@ -149,7 +149,7 @@ def test_half_precision_chunks_are_summed_in_float32_under_the_loss_scale(reduct
     for whole, chunked, want in zip(
         *found, torch.autograd.grad(exact * 2**20, [w, b]), strict=True
     ):
-        assert_near(chunked, whole, 1e-3)
+        assert_near(chunked, whole, torch.finfo(dtype).eps / 2)  # a product may be rounded once
         assert_near(chunked, want, 2e-2)
 
 

@@ -178,12 +178,8 @@ class Made(torch.autograd.Function):
         inputs, gradients = saved[: len(saved) // 2], saved[len(saved) // 2 :]
         if not autograd.needs_reference(upstream):
             pairs = zip(gradients, inputs, strict=True)
-            return (
-                None,
-                None,
-                None,
-                *(g if g is None else scaled(g, upstream, x.dtype) for g, x in pairs),
-            )
+            found = [g if g is None else scaled(g, upstream, x.dtype) for g, x in pairs]
+            return None, None, None, *found
 
         def definition(*views: Tensor) -> Tensor:
             with torch.autocast(*ctx.autocast):

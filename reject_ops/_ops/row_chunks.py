@@ -31,9 +31,7 @@ Results = tuple[Tensor, ...]  # each has the rows last
 
 
 class Job(NamedTuple):
-    function: Callable[
-        ..., Results
-    ]  # of a source of some rows' logits, and their part of `per_row`
+    function: Callable[..., Results]  # of some rows' logits, and their part of `per_row`
     per_row: dict[str, Tensor]  # each has the rows first
     in_pytorch: bool  # whether whole rows go through PyTorch's operators, and not the kernels
 
