@@ -66,7 +66,7 @@ benchmark() {  # name, seconds, options
   step "$1" "$2" python "benchmarks/$1.py" --device $device --save "$out/gpu_$1.json" "${@:3}" || failed=1
 }
 benchmark loss 80 --phis ce "${logits[@]}"
-benchmark soft_targets 40 --shapes $soft
+benchmark soft_targets 40 --phis ce --shapes $soft
 benchmark in_place 40 --dtypes bfloat16 "${logits[@]}"
 benchmark linear 70 --dtypes bfloat16 --shapes $layer
 benchmark sampled 40 --dtypes bfloat16 --cases flat:$layer

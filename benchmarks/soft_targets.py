@@ -96,13 +96,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--shapes", nargs="+", metavar="NxK", help="in place of the usual cases")
+    parser.add_argument("--phis", nargs="+", choices=PHIS, default=PHIS, help="with --shapes")
     parser.add_argument("--seconds", type=float, default=0.3, help="for each step")
     parser.add_argument("--save", type=Path)
     args = parser.parse_args()
     torch.manual_seed(0)
     report = Report(args.save, args.device)
     for case in (
-        itertools.product(args.shapes, ["float32", "bfloat16"], PHIS) if args.shapes else CASES
+        itertools.product(args.shapes, ["float32", "bfloat16"], args.phis) if args.shapes else CASES
     ):
         report.add(**measure(*case, args.device, args.seconds))
 
