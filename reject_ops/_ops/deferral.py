@@ -15,7 +15,7 @@ from .._core.table import Columns, fields_of
 from .._core.tracing import whole
 from . import early_rows, losses, routes, tables, whole_rows
 from .losses import LossCall
-from .routes import REFERENCE, WHOLE_ROWS, Route
+from .routes import WHOLE_ROWS, Route
 from .row_chunks import Job, Results
 from .sources import Source
 
@@ -160,7 +160,7 @@ def _by_rows(call: DeferralCall) -> Tensor:
         return (_loss(DeferralCall(held, inner, columns, each, alpha, target, right, fee)),)
 
     per_row = {"target": target, "right": right} | ({} if fee is None else {"fee": fee})
-    job = Job(of_chunk, per_row, inner.plan is WHOLE_ROWS or inner.engine is REFERENCE)
+    job = Job(of_chunk, per_row, inner.in_pytorch)
     rows = Rows.checked(target, objective, source.width - columns.tail)
     divisor = rows.divisor(compute_dtype(source.like.dtype))
     return early_rows.loss(route, source, job, target, columns.ignore_index, divisor)[0]

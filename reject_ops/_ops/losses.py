@@ -15,7 +15,7 @@ from .._core.statistics import RowStatistics, from_table
 from .._core.table import EXP_SUM, Columns
 from .._kernels.native import Task
 from . import early_rows, linear, linear_soft, logits, routes, soft, tables, whole_rows
-from .routes import COMPILER, FUSED, REFERENCE, SOFT, TABLE, WHOLE_ROWS, Route
+from .routes import COMPILER, FUSED, SOFT, TABLE, Route
 from .row_chunks import Job, Results
 from .sources import Source
 
@@ -115,7 +115,7 @@ def _by_rows(call: LossCall, watch: Columns | None) -> tuple[Tensor, Tensor | No
     )
     divisor = rows.divisor(compute_dtype(source.like.dtype))
     given = {name: value for name, value in per_row.items() if value is not None}
-    job = Job(of_chunk, given, inner.plan is WHOLE_ROWS or inner.engine is REFERENCE)
+    job = Job(of_chunk, given, inner.in_pytorch)
     value, *watched = early_rows.loss(route, source, job, labels, columns.ignore_index, divisor)
     return value, watched[0] if watched else None
 

@@ -54,6 +54,11 @@ class Route(NamedTuple):
     by_rows: bool = False  # the plan runs on a layer's logits, a chunk of rows at a time
     is_early: bool = False  # and may make the gradients in forward
 
+    @property
+    def in_pytorch(self) -> bool:
+        """Whether whole rows go through PyTorch's operators, and not the kernels."""
+        return self.plan is WHOLE_ROWS or self.engine is REFERENCE
+
     def on_chunk(self, like: Tensor) -> "Route":
         return Route(REFERENCE if obstacle_for(like) else self.engine, self.plan, True)
 

@@ -33,7 +33,7 @@ Results = tuple[Tensor, ...]  # each has the rows last
 class Job(NamedTuple):
     function: Callable[..., Results]  # of some rows' logits, and their part of `per_row`
     per_row: dict[str, Tensor]  # each has the rows first
-    in_pytorch: bool  # whether whole rows go through PyTorch's operators, and not the kernels
+    in_pytorch: bool  # of the chunks' route
 
     def on(self, source: Source, logits: Tensor, *values: Tensor) -> Results:
         held = source._replace(data=logits, like=logits, rows=(logits.shape[0],), is_flat=False)

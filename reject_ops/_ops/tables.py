@@ -14,7 +14,7 @@ from .._core.layer import Layer
 from .._core.sampling import Sampling
 from .._core.table import TAIL, Columns, fields_of, merge
 from . import agreement, linear, logits, row_chunks, sampled
-from .routes import REFERENCE, Route
+from .routes import Route
 from .row_chunks import Job, Results
 from .sources import Source
 
@@ -25,7 +25,7 @@ def _by_rows(route: Route, source: Source, target: Tensor | None, columns: Colum
     def of_chunk(held: Source, target: Tensor | None = None) -> Results:
         return (logits.statistics(inner.engine, held.held(), target, columns),)
 
-    job = Job(of_chunk, {} if target is None else {"target": target}, inner.engine is REFERENCE)
+    job = Job(of_chunk, {} if target is None else {"target": target}, inner.in_pytorch)
     return row_chunks.results(route.engine, source, job)[0]
 
 
